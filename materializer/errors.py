@@ -1,0 +1,22 @@
+"""The errors that users see. Each says what is wrong and what to do next."""
+
+
+class MaterializerError(Exception):
+    """A fault with a cause and a next step, fit to show without a traceback."""
+
+    def __init__(self, cause: str, next_step: str = "") -> None:
+        super().__init__(f"{cause} {next_step}".strip())
+        self.cause = cause
+        self.next_step = next_step
+
+
+class ConfigError(MaterializerError):
+    """The settings, or the server that they point to, cannot work."""
+
+
+class ViewError(MaterializerError):
+    """A view is unknown, refused or failing. `code` is a stable name for the kind of fault."""
+
+    def __init__(self, cause: str, next_step: str = "", *, code: str = "invalid_definition") -> None:
+        super().__init__(cause, next_step)
+        self.code = code
