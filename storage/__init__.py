@@ -1,0 +1,18 @@
+"""Versioned documents in MongoDB, with a change log that readers pull."""
+
+from storage.documents import DocumentStorage
+from storage.errors import Forbidden, InvalidVersion, StorageError, VersionConflict
+from storage.keys import default_row_key
+from storage.pages import Page, Row, Tombstone
+
+__all__ = [
+    "DocumentStorage",
+    "Forbidden",
+    "InvalidVersion",
+    "Page",
+    "Row",
+    "StorageError",
+    "Tombstone",
+    "VersionConflict",
+    "default_row_key",
+]

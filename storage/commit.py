@@ -1,0 +1,110 @@
+"""Committing changes to a log: the one path for a view's runs and an application's writes."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from bson import Int64, Timestamp
+from pymongo.errors import PyMongoError
+
+from storage.change import Change, numbered, row_writes
+from storage.driver import Document
+from storage.errors import OwnershipLost, ReservationExpired
+from storage.log import LOGS, Log
+from storage.numbers import Reservation, release, take
+from storage.prune import prune
+from storage.transaction import Backoff, Write, transact
+
+_NEW_NUMBERS = 3
+
+
+class Mark(NamedTuple):
+    """What an owner's commit tells readers."""
+
+    owner: str
+    as_of: Timestamp | None
+    unfinished: bool
+    rows: int
+
+
+async def commit(
+    log: Log,
+    head: Document,
+    changes: Sequence[Change],
+    *,
+    session: Any,
+    backoff: Backoff,
+    mark: Mark | None = None,
+    along: Sequence[Write] = (),
+    replace: bool = True,
+) -> Document:
+    """Write the changes, with `along`, in one transaction, and return the head as they left it.
+
+    The changes get consecutive numbers, of which the last is that head's `counter`. `head` may be
+    old, but must be of the log's present epoch.
+    """
+    if not changes:
+        await transact(log.db, session, [*along, *_mark_writes(log, head, mark, None)], backoff)
+        return head
+    buried = sum(change.body is None for change in changes)
+    for tries_left in reversed(range(_NEW_NUMBERS)):
+        reservation = Reservation.new(log, session)
+        try:
+            head = await take(
+                log, reservation, head, count=len(changes), buried=buried, owner=mark.owner if mark else None
+            )
+            writes = [
+                *along,
+                reservation.fence,
+                *_mark_writes(log, head, mark, head["counter"]),
+                *_log_writes(log, head, changes, replace),
+            ]
+            await transact(log.db, session, writes, backoff)
+            break
+        except ReservationExpired:
+            if not tries_left:
+                raise
+        except BaseException:
+            with suppress(PyMongoError):  # else it expires
+                await release(log, [reservation.id])
+            raise
+    if head["buried"] > log.max_tombstones:
+        with suppress(PyMongoError):  # the write stands, and the next one prunes
+            await prune(log)
+    return head
+
+
+def _mark_writes(log: Log, head: Document, mark: Mark | None, last: int | None) -> list[Write]:
+    if mark is None:
+        return []
+    fields = mark._asdict() if last is None else {**mark._asdict(), "last": Int64(last)}
+    mine = {"_id": log.mark_id, "owner": mark.owner, "epoch": head["epoch"]}
+    lost = OwnershipLost(f"The change log of {log.collection!r} was reset or taken over during a run.")
+    return [Write.update(LOGS, [(mine, {"$set": fields})], or_else=lost)]
+
+
+def _log_writes(log: Log, head: Document, changes: Sequence[Change], replace: bool) -> list[Write]:
+    rows, revived, tombstones = [], [], []
+    for number, change in enumerate(changes, head["counter"] - len(changes) + 1):
+        key, body, old, place, in_place = change
+        if body is None:
+            rows.append(change)
+            tombstones.append(_tombstone(log, key, number))
+        else:
+            rows.append(Change(key, numbered(body, number, place), old, place, in_place))
+            if place is None and key is not None:
+                revived.append(log.form.id_of_key(key))
+    writes = [
+        *row_writes(log.collection, rows, replace=replace),
+        Write.update(log.tombstones, [({"_id": stone["_id"]}, stone) for stone in tombstones], upsert=True),
+    ]
+    # Only an owner can trust `ever_buried`: no other writer can leave a tombstone after it was read.
+    if revived and (head["ever_buried"] or head["owner"] is None):
+        writes.append(Write.delete(log.tombstones, [{"_id": stone_id} for stone_id in revived]))
+    return writes
+
+
+def _tombstone(log: Log, key: str | None, number: int) -> Document:
+    if key is None:
+        return {"_id": f"{log.id}/{number}", **log.form.scope, "_seq": Int64(number)}
+    return {"_id": log.form.id_of_key(key), **log.form.scope, "_key": key, "_seq": Int64(number)}

@@ -1,0 +1,29 @@
+"""What the storage raises. Each message gives the cause and the next step."""
+
+
+class StorageError(Exception):
+    """The storage cannot do what was asked."""
+
+
+class InvalidVersion(StorageError, ValueError):
+    """`since` is not a version that `changes` gave out."""
+
+
+class VersionConflict(StorageError):
+    """The row's `seq` is not the `expected_seq`."""
+
+
+class Forbidden(StorageError):
+    """The partition belongs to a view, which alone may write to it."""
+
+
+class Overtaken(StorageError):
+    """A transaction found a document other than its writer last saw it, and wrote nothing."""
+
+
+class ReservationExpired(Overtaken):
+    """The writer was too slow: readers may be past its numbers, so it needs new ones."""
+
+
+class OwnershipLost(Overtaken):
+    """The log has another owner, or another epoch, than when the writer opened it."""

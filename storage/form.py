@@ -1,0 +1,141 @@
+"""The stored form: a row's fields at the top level of a document, beside the bookkeeping."""
+
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import bson
+from bson import DBRef, ObjectId, Regex, Timestamp, json_util
+from bson.codec_options import CodecOptions, DatetimeConversion
+from bson.errors import BSONError
+
+from storage.driver import CODEC, Document
+
+DEFAULT_PARTITION_FIELD = "_part"
+BOOKKEEPING = frozenset({"_key", "_seq", "_ord", "_kid", "_kpf", "_json", "_gen"})
+
+_NO_ID = {"_none": True}
+_EMPTY_TIMESTAMP = Timestamp(0, 0)
+_JSON = json_util.CANONICAL_JSON_OPTIONS.with_options(datetime_conversion=DatetimeConversion.DATETIME_AUTO)
+
+
+@dataclass(frozen=True)
+class Form:
+    """How rows are laid out in one partition, or in a collection that has none."""
+
+    partition: Any = None
+    partition_field: str = DEFAULT_PARTITION_FIELD
+
+    @property
+    def scope(self) -> Document:
+        """The filter for this partition, which is also the field that its documents carry."""
+        return {} if self.partition is None else {self.partition_field: self.partition}
+
+    @property
+    def scope_under_collation(self) -> Document:
+        """A collation may hold "T1" equal to "t1"; a regular expression ignores collations."""
+        if not isinstance(self.partition, str):
+            return self.scope
+        spelled = "".join(f"\\x{{{ord(character):x}}}" for character in self.partition)
+        return {self.partition_field: {"$eq": self.partition, "$regex": f"^{spelled}\\z"}}
+
+    def index(self, *keys: tuple[str, Any]) -> list[tuple[str, Any]]:
+        return [*((field, 1) for field in self.scope), *keys]
+
+    def stored_id(self, key: str, identity: Any) -> Any:
+        if self.partition is None and _can_be_id(identity):
+            return identity
+        return self.id_of_key(key)
+
+    def id_of_key(self, key: str) -> Document:
+        return {"_key": key} if self.partition is None else {"_partition": self.partition, "_key": key}
+
+    def store(self, key: str, stored_id: Any, value: Mapping[str, Any]) -> Document:
+        """The document for a row, without its numbers."""
+        stored = {"_id": None, **value}
+        stored["_id"] = stored_id
+        unfit = [name for name, item in value.items() if _cannot_be_flat(name, item)]
+        for name in unfit:
+            if name != "_id":
+                del stored[name]
+        if "_id" not in value:
+            stored["_kid"] = _NO_ID
+        elif value["_id"] is not stored_id and _bytes(value["_id"]) != _bytes(stored_id):
+            stored["_kid"] = value["_id"]
+        if self.partition is not None:
+            if self.partition_field in value:
+                stored["_kpf"] = value[self.partition_field]
+            stored[self.partition_field] = self.partition
+        if unfit:
+            stored["_json"] = _packed(value)
+        stored["_key"] = key
+        return stored
+
+    def load(self, stored: Document, codec: CodecOptions[Any] = CODEC) -> Document:
+        """The row in a stored document, which is used up."""
+        stored.pop("_key", None)
+        stored.pop("_seq", None)
+        stored.pop("_ord", None)
+        if "_json" in stored:
+            return _unpacked(stored["_json"], codec)
+        if "_kid" in stored:
+            stored["_id"] = stored.pop("_kid")
+            if _is_no_id(stored["_id"]):
+                del stored["_id"]
+        if self.partition is not None:
+            if "_kpf" in stored:
+                stored[self.partition_field] = stored.pop("_kpf")
+            else:
+                del stored[self.partition_field]
+        return stored
+
+
+def _can_be_id(identity: Any) -> bool:
+    if type(identity) in (str, int, ObjectId):
+        return True
+    if isinstance(identity, list | tuple | Regex | re.Pattern):
+        return False
+    # A document with `_key` could be the stand-in of another row.
+    return not (isinstance(identity, Mapping) and "_key" in identity) and not _has_dollar_field(identity)
+
+
+def _has_dollar_field(value: Any) -> bool:
+    if isinstance(value, Mapping):
+        return any(name.startswith("$") or _has_dollar_field(item) for name, item in value.items())
+    if isinstance(value, list | tuple):
+        return any(map(_has_dollar_field, value))
+    return isinstance(value, DBRef)
+
+
+def _cannot_be_flat(name: str, item: Any) -> bool:
+    if name in BOOKKEEPING or name[:1] == "$":
+        return True
+    if type(item) is Timestamp:  # the server replaces an empty one with the time of the write
+        return item == _EMPTY_TIMESTAMP
+    return name == "_id" and _is_no_id(item)
+
+
+def _is_no_id(value: Any) -> bool:
+    return type(value) is not str and isinstance(value, Mapping) and dict(value) == _NO_ID
+
+
+def _bytes(value: Any) -> bytes:
+    return bson.encode({"": value})
+
+
+def _packed(value: Mapping[str, Any]) -> str | bytes:
+    """Canonical Extended JSON, or BSON where a field such as `$date` would be read back as a type."""
+    text: str = json_util.dumps(value, json_options=_JSON)
+    with suppress(TypeError, ValueError, KeyError, ArithmeticError, BSONError):
+        if _bytes(json_util.loads(text, json_options=_JSON)) == _bytes(value):
+            return text
+    return bson.encode(value)
+
+
+def _unpacked(packed: str | bytes, codec: CodecOptions[Any]) -> Document:
+    if isinstance(packed, str):
+        packed = bson.encode(json_util.loads(packed, json_options=_JSON))
+    row: Document = bson.decode(packed, codec)
+    return row

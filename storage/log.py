@@ -1,0 +1,241 @@
+"""One partition's change log: where its bookkeeping lives, and opening it.
+
+`storage.logs` holds, for each log, documents whose `_id`s share a prefix: the *head* (epoch, counter,
+floor, owner), the *mark* (what the owner's last commit left) and one *reservation* for each writer
+with pending numbers. `storage.collections` records how each collection is partitioned.
+"""
+
+import secrets
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from hashlib import blake2b
+from typing import Any
+from uuid import UUID
+
+import bson
+from bson import Binary, Decimal128, Int64, ObjectId
+from pymongo import IndexModel, ReturnDocument
+from pymongo.errors import DuplicateKeyError
+
+from storage.driver import Database, Document, aggregate, bookkeeping, list_collections, resolved
+from storage.errors import StorageError
+from storage.form import BOOKKEEPING, DEFAULT_PARTITION_FIELD, Form
+from storage.keys import canonical
+
+FORMAT = 1
+LOGS = "storage.logs"
+COLLECTIONS = "storage.collections"
+MAX_TOMBSTONES = 100_000
+WRITE_LEASE = 60.0
+NUMBERED = {"_ord": {"$exists": True}}
+"""The rows in the unique index on `_key`. A query must repeat this to use that index."""
+
+
+def tombstones_of(collection: str) -> str:
+    return f"{collection}.tombstones"
+
+
+def checked_partition(partition: Any) -> Any:
+    if partition is None:
+        return None
+    is_uuid = isinstance(partition, UUID) or (isinstance(partition, Binary) and partition.subtype == 4)
+    is_plain = isinstance(partition, str | int | float | Decimal128 | ObjectId)
+    if isinstance(partition, bool) or not (is_plain or is_uuid):
+        raise StorageError(f"A partition is a text, number, ObjectId or UUID, not {partition!r:.60}.")
+    return canonical(partition)
+
+
+def checked_partition_field(name: str) -> str:
+    if not name or name[0] == "$" or "." in name or "\0" in name or name == "_id" or name in BOOKKEEPING:
+        raise StorageError(f"{name!r} cannot be the partition field. Name a top-level field of your own.")
+    return name
+
+
+def collection_uuid(info: Document | None) -> str | None:
+    """From an entry of `listCollections`; as text, which no reader's codec decodes as something else."""
+    return info["info"]["uuid"].hex() if info and "uuid" in info["info"] else None
+
+
+def log_id(collection: str, partition: Any) -> str:
+    return blake2b(bson.encode({"c": collection, "p": canonical(partition)}), digest_size=12).hexdigest()
+
+
+@dataclass
+class LogState:
+    """A log's bookkeeping at one moment."""
+
+    head: Document | None = None
+    mark: Document | None = None
+    reservations: list[Document] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, documents: Iterable[Document]) -> "LogState":
+        state = cls()
+        for document in documents:
+            kind = document["_id"].split("/")[1]
+            if kind == "head":
+                state.head = _readable(document)
+            elif kind == "mark":
+                state.mark = document
+            else:
+                state.reservations.append(document)
+        return state
+
+    @property
+    def horizon(self) -> int:
+        """Every number up to this one is committed, or never will be."""
+        if self.head is None:
+            return 0
+        below_pending = min([self.head["counter"], *(held["low"] - 1 for held in self.reservations)])
+        return int(max(below_pending, self.head["floor"]))
+
+    @property
+    def finished(self) -> bool:
+        """Whether the rows are a whole result of a view, rather than part of one or an application's."""
+        head, mark = self.head, self.mark
+        if head is None or mark is None:
+            return False
+        return bool(head["derived"] and mark["epoch"] == head["epoch"] and not mark["unfinished"])
+
+
+class Log:
+    def __init__(
+        self,
+        db: Database,
+        collection: str,
+        partition: Any = None,
+        *,
+        partition_field: str | None = None,
+        max_tombstones: int = MAX_TOMBSTONES,
+        write_lease: float = WRITE_LEASE,
+    ) -> None:
+        self.db = db
+        self.collection = collection
+        self.tombstones = tombstones_of(collection)
+        self.max_tombstones = max_tombstones
+        self.write_lease = write_lease
+        self._named_field = None if partition_field is None else checked_partition_field(partition_field)
+        self.form = Form(checked_partition(partition), partition_field or DEFAULT_PARTITION_FIELD)
+        self.id = log_id(collection, partition)
+        self.head_id, self.mark_id = f"{self.id}/head", f"{self.id}/mark"
+        self.documents = {"_id": {"$gt": f"{self.id}/", "$lt": f"{self.id}0"}}
+        self.located = False
+
+    @property
+    def logs(self) -> Any:
+        return bookkeeping(self.db, LOGS)
+
+    async def locate(self) -> Form:
+        """The form, once it is checked against how the collection is partitioned."""
+        if not self.located:
+            record = await resolved(self.db[COLLECTIONS].find_one({"_id": self.collection}))
+            if record is not None:
+                self._follow(_readable(record)["partition_field"])
+        return self.form
+
+    async def state(self) -> LogState:
+        """Reservations also tell whether they are `expired`, by the server's clock."""
+        pipeline = [{"$match": self.documents}, {"$set": {"expired": {"$lt": ["$expires", "$$NOW"]}}}]
+        return LogState.of(await aggregate(self.logs, pipeline, readConcern={"level": "snapshot"}))
+
+    async def uuids(self) -> list[str | None]:
+        found = await list_collections(self.db, [self.collection, self.tombstones])
+        names = (self.collection, self.tombstones)
+        return [collection_uuid(found.get(name)) for name in names]
+
+    async def open(self, head: Document | None) -> Document:
+        """Make ready to write. Starts a new epoch if the collections are not those that `head` knows."""
+        if head is not None and head["uuids"] == await self.uuids():
+            await self.locate()
+            return head
+        await self._record_partitioning()
+        await self.create_indexes()
+        return await self.begin_epoch(head)
+
+    async def begin_epoch(self, head: Document | None) -> Document:
+        """Make every reader start over. Of several writers that try with one `head`, one does it."""
+        rows, tombstones = await self._last_number(self.collection), await self._last_number(self.tombstones)
+        change = {
+            "$set": {
+                "epoch": secrets.token_hex(8),
+                "uuids": await self.uuids(),
+                "partition_field": self._field_in_use,
+            },
+            "$max": {"counter": Int64(max(rows, tombstones)), "ever_buried": tombstones > 0},
+            "$setOnInsert": {
+                "format": FORMAT,
+                "collection": self.collection,
+                "partition": self.form.partition,
+                "floor": Int64(0),
+                "buried": 0,
+                "owner": None,
+                "derived": False,
+            },
+        }
+        unchanged = {"_id": self.head_id, "epoch": head["epoch"] if head else ""}
+        try:
+            begun = await resolved(
+                self.logs.find_one_and_update(
+                    unchanged, change, upsert=True, return_document=ReturnDocument.AFTER
+                )
+            )
+        except DuplicateKeyError:
+            begun = await resolved(self.logs.find_one({"_id": self.head_id}))
+        return _readable(begun)
+
+    async def create_indexes(self) -> None:
+        by_number = IndexModel(self.form.index(("_seq", 1)))
+        by_key = IndexModel(self.form.index(("_key", 1)), unique=True, partialFilterExpression=NUMBERED)
+        await resolved(bookkeeping(self.db, self.collection).create_indexes([by_number, by_key]))
+        await resolved(bookkeeping(self.db, self.tombstones).create_indexes([by_number]))
+        await resolved(self.logs.create_index("expires", expireAfterSeconds=0, sparse=True))
+
+    @property
+    def _field_in_use(self) -> str | None:
+        return None if self.form.partition is None else self.form.partition_field
+
+    def _follow(self, recorded: str | None) -> None:
+        name = self.collection
+        if recorded is None and self.form.partition is not None:
+            raise StorageError(
+                f"{name!r} has no partitions. Leave out `partition`, or use another collection."
+            )
+        if recorded is not None and self.form.partition is None:
+            raise StorageError(f"{name!r} is partitioned by {recorded!r}. Name a `partition`.")
+        if recorded is not None and self._named_field not in (None, recorded):
+            raise StorageError(
+                f"{name!r} is partitioned by {recorded!r}, not {self._named_field!r}. "
+                "Use that `partition_field`, or another collection."
+            )
+        self.form = Form(self.form.partition, recorded or self.form.partition_field)
+        self.located = True
+
+    async def _record_partitioning(self) -> None:
+        records = bookkeeping(self.db, COLLECTIONS)
+        record = {"_id": self.collection, "format": FORMAT, "partition_field": self._field_in_use}
+        with suppress(DuplicateKeyError):
+            await resolved(records.insert_one(record))
+        self.located = False
+        try:
+            await self.locate()
+        except StorageError:
+            if await self.uuids() != [None, None] and await resolved(self.db[self.collection].find_one()):
+                raise
+            # The record is of rows that are gone; so must their logs be, or readers would keep copies.
+            await resolved(self.logs.delete_many({"collection": self.collection}))
+            await resolved(records.replace_one({"_id": self.collection}, record))
+            await self.locate()
+
+    async def _last_number(self, collection: str) -> int:
+        numbered = {**self.form.scope, "_seq": {"$type": "long"}}
+        last = await resolved(bookkeeping(self.db, collection).find_one(numbered, sort=[("_seq", -1)]))
+        return int(last["_seq"]) if last else 0
+
+
+def _readable(document: Document) -> Document:
+    if document["format"] > FORMAT:
+        raise StorageError(
+            f"This storage has format {document['format']}, and this release reads up to {FORMAT}. Upgrade it."
+        )
+    return document

@@ -1,0 +1,104 @@
+"""Reading a page of changes."""
+
+from bisect import bisect_right
+from dataclasses import dataclass, field
+from hashlib import blake2b
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+import bson
+from bson import Timestamp
+
+from storage.driver import Document, aggregate
+from storage.log import Log, LogState
+from storage.version import Version
+
+_NUMBER = itemgetter("_seq")
+
+
+class Row(NamedTuple):
+    key: str
+    seq: int
+    value: Any
+
+
+class Tombstone(NamedTuple):
+    key: str | None
+    seq: int
+
+
+@dataclass(frozen=True)
+class Page:
+    """What changed after a version. See `DocumentStorage.changes`."""
+
+    version: str
+    changed: list[Row] = field(default_factory=list)
+    tombstones: list[Tombstone] = field(default_factory=list)
+    reset: bool = False
+    has_more: bool = False
+    as_of: Timestamp | None = None
+
+    @property
+    def deleted(self) -> list[str]:
+        return [tombstone.key for tombstone in self.tombstones if tombstone.key is not None]
+
+
+async def read_page(log: Log, logs: Any, since: Version | None, limit: int) -> Page:
+    """`logs` is the bookkeeping collection with the reader's own codec and read preference."""
+    form = await log.locate()
+    state, entries = await _snapshot(log, logs, since, limit)
+    head = state.head
+    if head is None or (form.partition is not None and head["partition_field"] != form.partition_field):
+        log.located = False
+        if await log.locate() != form:
+            return await read_page(log, logs, since, limit)
+        return Page(str(Version("", 0)), reset=since is None or since.epoch != "")
+    epoch = await _epoch(log, head, since)
+    if since is not None and (since.epoch != epoch or not head["floor"] <= since.settled <= head["counter"]):
+        return await read_page(log, logs, None, limit)
+
+    place = since or Version(epoch, 0, began=state.horizon)
+    horizon = max(state.horizon, place.settled)
+    entries.sort(key=_NUMBER)
+    visible = bisect_right(entries, horizon, key=_NUMBER)
+    has_more = visible > limit
+    del entries[min(visible, limit) :]
+    position = entries[-1]["_seq"] if has_more else horizon
+    changed, tombstones, codec = [], [], logs.codec_options
+    for entry in entries:
+        if "_ord" in entry:
+            changed.append(Row(entry["_key"], entry["_seq"], form.load(entry, codec)))
+        else:
+            tombstones.append(Tombstone(entry.get("_key"), entry["_seq"]))
+    mark = state.mark if state.finished and epoch == head["epoch"] and not has_more else None
+    as_of = mark["as_of"] if mark and position >= mark["last"] else None
+    return Page(str(place._replace(position=position)), changed, tombstones, since is None, has_more, as_of)
+
+
+async def _snapshot(
+    log: Log, logs: Any, since: Version | None, limit: int
+) -> tuple[LogState, list[Document]]:
+    """The bookkeeping, the next rows and the next tombstones, as of one moment."""
+
+    def following(collection: str, number: int, *conditions: Document) -> Document:
+        after = {**log.form.scope, "_seq": {"$gt": number}}
+        pipeline = [{"$match": after}, *conditions, {"$sort": {"_seq": 1}}, {"$limit": limit + 1}]
+        return {"$unionWith": {"coll": collection, "pipeline": pipeline}}
+
+    pipeline = [{"$match": log.documents}, following(log.collection, since.position if since else 0)]
+    if since is not None:
+        pipeline.append(following(log.tombstones, since.settled))
+    found = await aggregate(logs, pipeline, readConcern={"level": "snapshot"})
+    entries = [document for document in found if "_seq" in document]
+    return LogState.of(document for document in found if "_seq" not in document), entries
+
+
+async def _epoch(log: Log, head: Document, since: Version | None) -> str:
+    """The head's epoch, or another if a collection was replaced and no writer has noticed yet."""
+    epoch: str = head["epoch"]
+    if since is not None and (since.epoch, since.position) == (epoch, head["counter"]):
+        return epoch  # the reader has every write, so it cannot miss one
+    uuids = await log.uuids()
+    if uuids == head["uuids"]:
+        return epoch
+    return blake2b(bson.encode({"epoch": epoch, "uuids": uuids}), digest_size=8).hexdigest()

@@ -1,0 +1,92 @@
+"""The reads of a storage."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from bson.codec_options import CodecOptions, DatetimeConversion
+from pymongo import ReadPreference
+
+from storage.driver import Database, Document, find, resolved
+from storage.errors import StorageError
+from storage.keys import RowKey, default_row_key
+from storage.log import LOGS, MAX_TOMBSTONES, NUMBERED, WRITE_LEASE, Log
+from storage.pages import Page, read_page
+from storage.query import Sort, has_own_ids, sort_keys, within
+from storage.version import parse_version
+
+
+class Reader:
+    def __init__(
+        self,
+        db: Database,
+        collection: str,
+        *,
+        partition: Any = None,
+        partition_field: str | None = None,
+        row_key: RowKey = default_row_key,
+        max_tombstones: int = MAX_TOMBSTONES,
+        write_lease: float = WRITE_LEASE,
+        read_preference: Any = ReadPreference.PRIMARY,
+        codec_options: CodecOptions[Any] | None = None,
+    ) -> None:
+        if max_tombstones < 0 or write_lease <= 0:
+            raise StorageError("`max_tombstones` cannot be negative, and `write_lease` must be above zero.")
+        self._log = Log(
+            db,
+            collection,
+            partition,
+            partition_field=partition_field,
+            max_tombstones=max_tombstones,
+            write_lease=write_lease,
+        )
+        self._row_key = row_key
+        self._codec = codec_options or reading_codec(db)
+        options = {"codec_options": self._codec, "read_preference": read_preference}
+        self._rows = db.get_collection(collection, **options)
+        self._logs = db.get_collection(LOGS, **options)
+
+    async def changes(self, since: str | int | None = None, *, limit: int = 1000) -> Page:
+        """The rows written and deleted after the version `since`, at most `limit` of them."""
+        if not isinstance(limit, int) or not 0 < limit < 2**31:
+            raise ValueError(f"`limit` must be a whole number from 1, not {limit!r}.")
+        return await read_page(self._log, self._logs, parse_version(since), limit)
+
+    async def get(self, key: Any) -> Any:
+        """The value with this key or identity, or None."""
+        return next(iter((await self.get_many([key])).values()), None)
+
+    async def get_many(self, keys: Iterable[Any]) -> dict[str, Any]:
+        """The values that exist, by key, in the order asked."""
+        form = await self._log.locate()
+        wanted = [key if isinstance(key, str) else self._row_key(key) for key in keys]
+        stored = await find(self._rows, {**form.scope, "_key": {"$in": wanted}, **NUMBERED})
+        found = {document["_key"]: document for document in stored}
+        return {key: form.load(found[key], self._codec) for key in dict.fromkeys(wanted) if key in found}
+
+    async def find(
+        self, filter: Mapping[str, Any] | None = None, *, sort: Sort | None = None, limit: int | None = None
+    ) -> list[Any]:
+        """The values that match, by default in the order of the view's last `$sort`, else as first written."""
+        form = await self._log.locate()
+        head = await resolved(self._logs.find_one({"_id": self._log.head_id}))
+        order = (head or {}).get("order") or {}
+        keys = dict(sort_keys(sort, own_ids=has_own_ids(form)) if sort else order.get("sort", ()))
+        keys.setdefault("_ord", 1)
+        options: Document = {"collation": order["collation"]} if order.get("collation") and not sort else {}
+        scope = form.scope_under_collation if options else form.scope
+        query = within({**scope, **NUMBERED}, filter, own_ids=has_own_ids(form))
+        stored = await find(self._rows, query, sort=list(keys.items()), limit=limit or 0, **options)
+        return [form.load(document, self._codec) for document in stored]
+
+    async def count(self, filter: Mapping[str, Any] | None = None) -> int:
+        form = await self._log.locate()
+        query = within({**form.scope, **NUMBERED}, filter, own_ids=has_own_ids(form))
+        return int(await resolved(self._rows.count_documents(query)))
+
+
+def reading_codec(db: Database) -> CodecOptions[Any]:
+    """The caller's own options, but no date that MongoDB can store makes a read fail."""
+    codec: CodecOptions[Any] = db.codec_options.with_options(document_class=dict)
+    if codec.datetime_conversion == DatetimeConversion.DATETIME:
+        return codec.with_options(datetime_conversion=DatetimeConversion.DATETIME_AUTO)
+    return codec
