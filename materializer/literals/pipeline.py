@@ -1,0 +1,31 @@
+"""A view's `pipeline`, given as text."""
+
+import json
+from typing import Any
+
+from materializer.literals.limits import MAX_CHARACTERS
+from materializer.literals.script import parse_script
+from materializer.literals.text import Literal, Place
+
+_NAME = "pipeline"
+
+
+def parse_pipeline(text: str) -> list[Any]:
+    """The stages in `text`, which is Extended JSON or mongosh literals. Raises ViewError with the place."""
+    found = parse_script(text, _NAME, json=_is_json(text))
+    match found:
+        case [Literal(value=list(stages))]:
+            return stages
+    place = found[-1].place if found else Place(_NAME)
+    raise place.refuse(
+        "The text is not one array of stages.", "Write only the array: [{$match: {...}}, ...]."
+    )
+
+
+def _is_json(text: str) -> bool:
+    """JSON is also JavaScript, but the two give 1.0 and 3000000000 different BSON types."""
+    try:
+        json.loads(text[: 2 * MAX_CHARACTERS].removeprefix("\ufeff"))
+    except (ValueError, RecursionError):
+        return False
+    return True

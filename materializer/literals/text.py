@@ -1,0 +1,75 @@
+"""What every reader shares: the text, places in it, and the values found there."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from materializer.errors import ViewError
+
+_UNREADABLE = re.compile("[\0\ud800-\udfff]")
+
+
+@dataclass(frozen=True)
+class Place:
+    """A position in a named text. Line and column count characters, from 1."""
+
+    name: str
+    line: int = 1
+    column: int = 1
+
+    @classmethod
+    def after(cls, name: str, before: str) -> "Place":
+        return cls(name, before.count("\n") + 1, len(before) - before.rfind("\n"))
+
+    def refuse(self, cause: str, next_step: str) -> ViewError:
+        return ViewError(f"{self.name}, line {self.line}, column {self.column}: {cause}", next_step)
+
+
+@dataclass(frozen=True)
+class Literal:
+    """A top-level value. `item_places` has one place an item, for a list that is written out item by item."""
+
+    value: Any
+    place: Place
+    item_places: tuple[Place, ...] = ()
+
+
+class Refusal(Exception):
+    """A fault found by code that does not know the place. The reader that catches it adds that."""
+
+    def __init__(self, cause: str, next_step: str) -> None:
+        super().__init__(cause, next_step)
+        self.cause = cause
+        self.next_step = next_step
+
+    def at(self, place: Place) -> ViewError:
+        return place.refuse(self.cause, self.next_step)
+
+
+def normalize(text: str, name: str) -> str:
+    """The text without a byte-order mark, and with one kind of line end."""
+    text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    if found := _UNREADABLE.search(text):
+        place = Place.after(name, text[: found.start()])
+        raise place.refuse(f"U+{ord(found[0]):04X} is not a character of a text.", "Save the text as UTF-8.")
+    return text
+
+
+def join_surrogates(text: str) -> str:
+    r"""Escapes spell a character above U+FFFF as two halves (\ud83d\ude00); BSON needs it whole."""
+    try:
+        return text.encode("utf-16", "surrogatepass").decode("utf-16")
+    except UnicodeDecodeError:
+        raise Refusal(
+            "An escape gives half of a character.", "Write both halves, or the character."
+        ) from None
+
+
+def check_key(key: str, document: dict[str, Any]) -> None:
+    if "\0" in key:
+        raise Refusal("A key holds the character U+0000, which BSON cannot store.", "Remove it.")
+    if key in document:
+        raise Refusal(
+            f"The key {key!r:.60} appears twice in one document, so one value would be lost.",
+            "Remove one, or join the two (conditions with $and).",
+        )

@@ -1,0 +1,87 @@
+"""What a YAML scalar means: the core schema of YAML 1.2, and dates.
+
+No message here repeats the scalar, which in a configuration file may be a password.
+"""
+
+import re
+from typing import Any
+
+from materializer.literals import scalars
+from materializer.literals.constructors import CONSTRUCTORS
+from materializer.literals.text import Refusal
+
+TAG_PREFIX = "tag:yaml.org,2002:"
+
+_WORDS = {
+    **dict.fromkeys(("", "~", "null", "Null", "NULL")),
+    **dict.fromkeys(("true", "True", "TRUE"), True),
+    **dict.fromkeys(("false", "False", "FALSE"), False),
+}
+_INTEGER = re.compile(r"[-+]?[0-9]+|0o[0-7]+|0x[0-9a-fA-F]+")
+_FLOAT = re.compile(r"[-+]?(\.[0-9]+|[0-9]++(\.[0-9]*)?)([eE][-+]?[0-9]+)?")
+_NOT_FINITE = re.compile(r"[-+]?\.(inf|Inf|INF)|\.(nan|NaN|NAN)")
+_DATE = re.compile(r"\d{4}-\d\d?-\d\d?([Tt ]\d\d?:\d\d[\d:.]*+ ?([Zz]|[-+][\d:]+)?)?", re.ASCII)
+_AMBIGUOUS_NUMBER = re.compile(r"[-+]?(0[0-9]+|[0-9]{1,3}(_[0-9]{3})+)")
+_MONGOSH = re.compile(rf"(new )?({'|'.join(map(re.escape, CONSTRUCTORS))})\(.*|/\^.*/[imsx]*|/[^/]+/i")
+_CURLY_QUOTED = re.compile("[\u2018\u201c\u201e].*[\u2019\u201c\u201d]")
+_TAGGED_TYPES = {"null": type(None), "bool": bool, "int": int, "float": float}
+
+
+def resolve(text: str, *, plain: bool, tag: str | None) -> Any:
+    """`plain` is a scalar without quotes, `|` or `>`."""
+    if tag is None:
+        return _plain(text) if plain else text
+    if tag in ("!", TAG_PREFIX + "str"):
+        return text
+    kind = _TAGGED_TYPES.get(tag.removeprefix(TAG_PREFIX))
+    value = _plain(text)
+    if kind is float and type(value) is int:
+        return float(value)
+    if kind is None or not isinstance(value, kind):
+        raise Refusal(
+            "This tag is unknown or does not fit its value.",
+            "Quote a text that starts with !. For a BSON type, use Extended JSON, as in {$numberLong: 5}.",
+        )
+    return value
+
+
+def refuse_curly_quotes(text: str) -> None:
+    if _CURLY_QUOTED.fullmatch(text):
+        raise Refusal(
+            "These typographic quotes would be part of the text.",
+            "Use straight quotes in their place, or around them.",
+        )
+
+
+def _plain(text: str) -> Any:
+    if text in _WORDS:
+        return _WORDS[text]
+    _refuse_lookalikes(text)
+    try:
+        if _INTEGER.fullmatch(text):
+            return scalars.json_integer(int(text, 0))
+        if _FLOAT.fullmatch(text):
+            return float(text)
+        if _NOT_FINITE.fullmatch(text):
+            return float(text.replace(".", ""))
+        return scalars.date(text) if _DATE.fullmatch(text) else text
+    except scalars.BAD_ARGUMENT:
+        raise Refusal(
+            "This number or date is out of range or malformed.",
+            "Write a date like 2025-01-31, and quote a text.",
+        ) from None
+
+
+def _refuse_lookalikes(text: str) -> None:
+    """What YAML would read without complaint, but hardly as it was meant."""
+    refuse_curly_quotes(text)
+    if _AMBIGUOUS_NUMBER.fullmatch(text):
+        raise Refusal(
+            "Digits with a leading zero or underscores may be a number or a text.",
+            "Quote them, or write the plain number.",
+        )
+    if _MONGOSH.fullmatch(text):
+        raise Refusal(
+            "This looks like a mongosh value, which YAML would take for text.",
+            "Use Extended JSON, or give the pipeline as text (pipeline: |), or quote it if it is text.",
+        )
