@@ -4,6 +4,8 @@ from abc import ABC, abstractmethod
 from contextlib import ExitStack
 from typing import Self
 
+from pymongo.errors import PyMongoError
+
 from materializer.errors import MaterializerError
 
 
@@ -24,7 +26,13 @@ class Deployment(ABC):
         """Return once it takes writes. A start that fails or is interrupted leaves nothing running."""
         if self._uri is None:
             with ExitStack() as cleanup:
-                self._uri = self._launch(cleanup)
+                try:
+                    self._uri = self._launch(cleanup)
+                except PyMongoError as error:
+                    raise MaterializerError(
+                        f"Cannot set up the local MongoDB: {error}.",
+                        "Check its options, and that kept data was made with the same ones.",
+                    ) from error
                 self._cleanup = cleanup.pop_all()
         return self
 

@@ -1,6 +1,7 @@
 """The processes of one deployment, which never outlive their owner."""
 
 import os
+import resource
 import shutil
 import signal
 import subprocess
@@ -10,6 +11,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
+
+_OPEN_FILES = 64_000
 
 
 class ProcessGroup:
@@ -36,6 +39,7 @@ class ProcessGroup:
         os.close(watched)
 
     def spawn(self, command: Sequence[str], log: BinaryIO) -> subprocess.Popen[bytes]:
+        _raise_open_file_limit()
         server = subprocess.Popen(
             command,
             stdin=subprocess.DEVNULL,
@@ -57,3 +61,14 @@ class ProcessGroup:
         os.close(self._held_by_servers)
         if self._temporary:
             shutil.rmtree(self.directory)
+
+
+def _raise_open_file_limit() -> None:
+    """mongod inherits this limit, holds a file open for each collection and index, and aborts if it cannot.
+
+    The usual 1,024 is soon reached, since dropped collections count until the snapshot window has passed.
+    """
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
+    if soft != resource.RLIM_INFINITY and soft < wanted:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

@@ -17,6 +17,9 @@ from materializer.local.process_group import ProcessGroup
 
 _USER = "root"
 _UNAUTHORIZED = 13
+_ALREADY_INITIALIZED = 23
+_NOT_YET_INITIALIZED = 94
+_CONFIGURATION_IN_PROGRESS = 109
 _QUICK_ELECTIONS = {"electionTimeoutMillis": 2000, "heartbeatIntervalMillis": 200}
 
 
@@ -101,22 +104,29 @@ class ReplicaSet(Deployment):
         return f"mongodb://{login}{','.join(node.address for node in self.nodes)}/?replicaSet={self.name}"
 
     def _configure(self) -> None:
-        first = self.nodes[0]
         members = [{"_id": number, "host": node.address} for number, node in enumerate(self.nodes)]
-        with first.connect() as client:
+        config = {"_id": self.name, "members": members, "settings": _QUICK_ELECTIONS if members[1:] else {}}
+        with self.nodes[0].connect() as client:
             try:
-                config = {"_id": self.name, "members": members}
-                settings = _QUICK_ELECTIONS if self._size > 1 else {}
-                client.admin.command("replSetInitiate", {**config, "settings": settings})
-                return
+                client.admin.command("replSetInitiate", config)
             except OperationFailure as error:
-                if error.code not in (23, _UNAUTHORIZED):
+                if error.code not in (_ALREADY_INITIALIZED, _UNAUTHORIZED):
                     raise
-                credentials = self._credentials if error.code == _UNAUTHORIZED else {}
-        with first.connect(**credentials) as client:
-            kept = client.local.system.replset.find_one() or {}
-            if [member["host"] for member in kept["members"]] != [node.address for node in self.nodes]:
-                client.admin.command("replSetReconfig", {**kept, "members": members}, force=True)
+                self._move(members, self._credentials if error.code == _UNAUTHORIZED else {})
+
+    def _move(self, members: list[dict[str, Any]], credentials: dict[str, str]) -> None:
+        """Tell a set that was kept from an earlier start about its ports, if they have changed."""
+        with self.nodes[0].connect(**credentials) as client:
+            kept = client.local.system.replset.find().next()
+            if [member["host"] for member in kept["members"]] == [member["host"] for member in members]:
+                return
+            for _ in attempts("the replica set to load its configuration"):
+                try:
+                    client.admin.command("replSetReconfig", {**kept, "members": members}, force=True)
+                    return
+                except OperationFailure as error:
+                    if error.code not in (_NOT_YET_INITIALIZED, _CONFIGURATION_IN_PROGRESS):
+                        raise
 
     def _wait_for_members(self) -> None:
         for _ in attempts("the replica set to form"):
@@ -153,7 +163,7 @@ class ReplicaSet(Deployment):
 
 
 def _secret(path: Path) -> Path:
-    if not path.exists():
-        path.touch(mode=0o600)
+    path.touch(mode=0o600)
+    if not path.read_text():
         path.write_text(secrets.token_hex(16))
     return path
