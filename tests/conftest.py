@@ -26,7 +26,9 @@ def pytest_addoption(parser):
 @pytest.fixture(scope="session")
 def server():
     """A one-node replica set with failpoints. Each xdist worker has its own."""
-    with ReplicaSet(parameters={"enableTestCommands": True}) as replica_set:
+    # Dropping a database and building an index each wait for the journal's next flush, by default 100 ms.
+    options = ["--journalCommitInterval=5"]
+    with ReplicaSet(parameters={"enableTestCommands": True}, options=options) as replica_set:
         yield replica_set
 
 
