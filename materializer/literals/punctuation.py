@@ -18,7 +18,7 @@ _TOKEN = re.compile(
 )
 _REGEX = re.compile(r"/(?:[^/\\\[\n]|\\.|\[(?:[^\]\\\n]|\\.)*+\])++/[a-z]*")
 _USE = re.compile(r"use[ \t]+([\w-]+)")
-_NAMED_FUNCTION = re.compile(r"\s*[\w$]*\s*\(")
+_NAMED_FUNCTION = re.compile(r"\s*+[\w$]*+\s*+\(")
 _DOTTED_KEY = re.compile(r"(?:[.-][\w$]+)++\s*:")
 _CLOSERS = {"(": ")", "[": "]", "{": "}"}
 _PREFIXES = {"new", "await", "async", "typeof", "void", "const", "let", "var"}

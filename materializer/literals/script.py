@@ -6,6 +6,7 @@ from typing import Any
 from tree_sitter import Node
 
 from materializer.literals.expressions import Expressions
+from materializer.literals.limits import MAX_DEPTH
 from materializer.literals.syntax import Syntax, parts
 from materializer.literals.text import Literal, Place
 
@@ -14,7 +15,7 @@ _LINKS = ("call_expression", "member_expression", "subscript_expression")
 
 @dataclass(frozen=True)
 class Command:
-    """`db.orders.aggregate(x)` has the steps "db", "orders", "aggregate", [x]: names, and lists of arguments."""
+    """A chain of names and argument lists: `db.orders.aggregate(x)` is "db", "orders", "aggregate", [x]."""
 
     steps: tuple[str | list[Any], ...]
     place: Place
@@ -59,7 +60,7 @@ class _Script:
                 self._found.append(self._expression(expression))
             case _:
                 raise self._syntax.place(node).refuse(
-                    f"This statement ({node.type.replace('_', ' ')}) is not read, and JavaScript is never run.",
+                    f"This is not read ({node.type.replace('_', ' ')}), and JavaScript is never run.",
                     "Keep only constants, pipelines and the calls that define views.",
                 )
 
@@ -83,7 +84,7 @@ class _Script:
         if node.type == "sequence_expression":
             raise self._syntax.place(node).refuse("These values are not in an array.", "Put [ ] around them.")
         root, links = node, []
-        while root.type in _LINKS:
+        while root.type in _LINKS and len(links) < MAX_DEPTH:
             links.append(root)
             root = parts(root)[0]
         if (name := self._syntax.text(root)) in ("db", "use"):

@@ -21,6 +21,8 @@ class Syntax:
         self._name = name
         self._data = check_punctuation(text, name).encode()
         self._line_starts = [0, *accumulate(len(line) + 1 for line in self._data.split(b"\n"))]
+        # tree-sitter counts bytes, and people characters: those before a byte are the UTF-8 lead bytes.
+        self._characters = [0, *accumulate(byte & 0xC0 != 0x80 for byte in self._data)]
         self.root = Parser(_JAVASCRIPT).parse(self._data).root_node
         if self.root.has_error:
             raise self._syntax_error()
@@ -30,8 +32,8 @@ class Syntax:
 
     def place(self, node: Node) -> Place:
         line = bisect_right(self._line_starts, node.start_byte)
-        before = self._data[self._line_starts[line - 1] : node.start_byte]
-        return Place(self._name, line, len(before.decode()) + 1)
+        before = self._characters[node.start_byte] - self._characters[self._line_starts[line - 1]]
+        return Place(self._name, line, before + 1)
 
     def _syntax_error(self) -> ViewError:
         node = self.root

@@ -6,7 +6,15 @@ from typing import Any
 
 from materializer.errors import ViewError
 
-_UNREADABLE = re.compile("[\0\ud800-\udfff]")
+_UNREADABLE = {
+    r"[\ud800-\udfff]": ("This is not UTF-8 text.", "Save the file as UTF-8."),
+    r"\x00": (
+        "This is a NUL character, as in a UTF-16 or binary file.",
+        "Remove it, or save the file as UTF-8.",
+    ),
+    r"\x1b\[": ("This is a terminal's colour code.", "Copy the text again without colours."),
+    r"\A\s*```": ("This is a Markdown code fence.", "Remove the lines that start with ```."),
+}
 
 
 @dataclass(frozen=True)
@@ -49,9 +57,9 @@ class Refusal(Exception):
 def normalize(text: str, name: str) -> str:
     """The text without a byte-order mark, and with one kind of line end."""
     text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
-    if found := _UNREADABLE.search(text):
-        place = Place.after(name, text[: found.start()])
-        raise place.refuse(f"U+{ord(found[0]):04X} is not a character of a text.", "Save the text as UTF-8.")
+    for pattern, message in _UNREADABLE.items():
+        if found := re.search(pattern, text):
+            raise Place.after(name, text[: found.start()]).refuse(*message)
     return text
 
 

@@ -4,6 +4,7 @@ Values are built from the parser's events, so that the limits hold before an ali
 fault has a place. No tag constructs an object.
 """
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,7 +15,13 @@ from ruamel.yaml.reader import ReaderError
 from materializer.literals.extended_json import unwrap
 from materializer.literals.limits import Expansion, check_depth, check_size
 from materializer.literals.text import Literal, Place, Refusal, check_key, join_surrogates, normalize
-from materializer.literals.yaml_scalars import TAG_PREFIX, refuse_curly_quotes, resolve
+from materializer.literals.yaml_scalars import (
+    NO_BREAK_SPACE,
+    STRAY_NO_BREAK_SPACE,
+    TAG_PREFIX,
+    refuse_typography,
+    resolve,
+)
 
 _SYNTAX_ADVICE = "Indent with spaces, not tabs, and quote a text that holds any of : # { } [ ] , & * @ %."
 
@@ -59,6 +66,8 @@ class _Reader:
                 yield event
         except MarkedYAMLError as error:
             mark = error.problem_mark or error.context_mark
+            if stray := STRAY_NO_BREAK_SPACE.search(text, 0, mark.index + 1):
+                raise Place.after(self._name, text[: stray.end() - 1]).refuse(*NO_BREAK_SPACE) from None
             place = Place(self._name, mark.line + 1, mark.column + 1)
             raise place.refuse(f"The YAML is not valid: {_problem(error)}.", _SYNTAX_ADVICE) from None
         except ReaderError as error:
@@ -140,9 +149,7 @@ def _key(event: Any) -> str:
     if not isinstance(event, events.ScalarEvent):
         raise Refusal("This key is not a text.", "Quote it, or remove the extra brackets.")
     if event.style is None:
-        refuse_curly_quotes(event.value)
-        if event.value.startswith("\xa0"):
-            raise Refusal("This line is indented with no-break spaces.", "Use ordinary spaces.")
+        refuse_typography(event.value)
     return join_surrogates(event.value)
 
 
@@ -159,7 +166,8 @@ def _merge(document: dict[str, Any], merged: Any) -> None:
 
 
 def _problem(error: MarkedYAMLError) -> str:
-    """Without the excerpt that str(error) has, which in a configuration file may hold a password."""
+    """Without the excerpt or the tag that str(error) has: in a configuration file either may be a password."""
+    problem = re.sub(r" '!.*'", "", str(error.problem))
     if error.context and error.context_mark:
-        return f"{error.problem}, {error.context} from line {error.context_mark.line + 1}"
-    return str(error.problem)
+        return f"{problem}, {error.context} from line {error.context_mark.line + 1}"
+    return problem

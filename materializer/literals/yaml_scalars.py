@@ -11,6 +11,8 @@ from materializer.literals.constructors import CONSTRUCTORS
 from materializer.literals.text import Refusal
 
 TAG_PREFIX = "tag:yaml.org,2002:"
+STRAY_NO_BREAK_SPACE = re.compile(r"(^ *|[:-])\xa0|\xa0$", re.MULTILINE)
+NO_BREAK_SPACE = ("YAML does not take a no-break space for a space.", "Retype the spaces here.")
 
 _WORDS = {
     **dict.fromkeys(("", "~", "null", "Null", "NULL")),
@@ -45,7 +47,10 @@ def resolve(text: str, *, plain: bool, tag: str | None) -> Any:
     return value
 
 
-def refuse_curly_quotes(text: str) -> None:
+def refuse_typography(text: str) -> None:
+    """Word processors and web pages swap in characters that look like YAML's punctuation and are not."""
+    if STRAY_NO_BREAK_SPACE.search(text):
+        raise Refusal(*NO_BREAK_SPACE)
     if _CURLY_QUOTED.fullmatch(text):
         raise Refusal(
             "These typographic quotes would be part of the text.",
@@ -74,7 +79,7 @@ def _plain(text: str) -> Any:
 
 def _refuse_lookalikes(text: str) -> None:
     """What YAML would read without complaint, but hardly as it was meant."""
-    refuse_curly_quotes(text)
+    refuse_typography(text)
     if _AMBIGUOUS_NUMBER.fullmatch(text):
         raise Refusal(
             "Digits with a leading zero or underscores may be a number or a text.",

@@ -1,0 +1,95 @@
+"""A file to the views that it defines."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from materializer.errors import ViewError
+from materializer.files.commands import command_drafts, named_database
+from materializer.files.draft import Draft, document_drafts, is_stage
+from materializer.files.output_stage import database_note, pipeline_draft
+from materializer.literals import MAX_CHARACTERS, Command, Literal, Place, parse_script, parse_yaml_documents
+
+_PARSERS: dict[str, Callable[[str, str], Sequence[Literal | Command]]] = {
+    **dict.fromkeys((".yaml", ".yml"), parse_yaml_documents),
+    **dict.fromkeys((".json", ".jsonc", ".jsonl", ".ndjson"), partial(parse_script, json=True)),
+    **dict.fromkeys((".js", ".mongodb"), partial(parse_script, json=False)),
+}
+
+
+@dataclass(frozen=True)
+class ViewFile:
+    """One view of a file: its document, not yet validated, sentences for its author, and `file:line`."""
+
+    definition: dict[str, Any]
+    notes: tuple[str, ...]
+    where: str
+
+
+def read_views(path: Path, *, name: str | None = None, source: str | None = None) -> list[ViewFile]:
+    """The views in order, at least one, or a ViewError. `name` and `source` fill what the file lacks."""
+    if not (parse := _PARSERS.get(path.suffix.lower())):
+        raise ViewError(f"{path} is not named like a view file.", "Give a .yaml, .json or .js file.")
+    drafts = list(_drafts(parse(_read_text(path), str(path))))
+    if not drafts:
+        raise ViewError(f"{path} defines no view.", "Write a document with _id, source and pipeline.")
+    for draft in drafts:
+        _fill(draft, "_id", "name", name)
+        _fill(draft, "source", "source", source)
+        if draft.from_pipeline:
+            _complete(draft, path.stem.removesuffix(".mongodb"))
+    _refuse_repeated_names(drafts)
+    return [ViewFile(draft.fields, tuple(draft.notes), f"{path}:{draft.place.line}") for draft in drafts]
+
+
+def _read_text(path: Path) -> str:
+    try:
+        # Bytes that are not UTF-8 become surrogates, which the parsers refuse with their line and column.
+        with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
+            return file.read(2 * MAX_CHARACTERS)
+    except OSError as error:
+        raise ViewError(f"{path} cannot be read: {error.strerror}.", "Check the path.") from None
+
+
+def _drafts(statements: Sequence[Literal | Command]) -> Iterator[Draft]:
+    database = None
+    for statement in statements:
+        if isinstance(statement, Command):
+            database = named_database(statement) or database
+            drafts = command_drafts(statement)
+        elif isinstance(statement.value, list) and statement.value and is_stage(statement.value[0]):
+            drafts = [pipeline_draft(statement.value, statement.place)]
+        else:
+            drafts = document_drafts(statement)
+        for draft in drafts:
+            if database and database_note(database) not in draft.notes:
+                draft.notes.append(database_note(database))
+            yield draft
+
+
+def _fill(draft: Draft, field: str, word: str, given: str | None) -> None:
+    if given is not None and (own := draft.fields.setdefault(field, given)) != given:
+        draft.notes.append(f"The file gives the {word} {own!r}, so {given!r} is not used.")
+
+
+def _complete(draft: Draft, default_name: str) -> None:
+    if "source" not in draft.fields:
+        raise draft.place.refuse(
+            "This pipeline does not say which collection it reads.",
+            "Pass --source COLLECTION, or write db.COLLECTION.aggregate([...]) in a .js file.",
+        )
+    draft.fields = {"_id": default_name, "source": None} | draft.fields
+
+
+def _refuse_repeated_names(drafts: list[Draft]) -> None:
+    seen: dict[str, Place] = {}
+    for draft in drafts:
+        if isinstance(name := draft.fields.get("_id"), str):
+            if name in seen:
+                raise draft.place.refuse(
+                    f"The view {name!r} is already defined on line {seen[name].line}.",
+                    "Give each its own name: an _id, or a final $merge.",
+                )
+            seen[name] = draft.place
