@@ -83,7 +83,8 @@ class _Script:
             node = parts(node)[0]
         if node.type == "sequence_expression":
             raise self._syntax.place(node).refuse("These values are not in an array.", "Put [ ] around them.")
-        root, links = node, []
+        root = node
+        links: list[Node] = []
         while root.type in _LINKS and len(links) < MAX_DEPTH:
             links.append(root)
             root = parts(root)[0]

@@ -46,4 +46,4 @@ class Syntax:
 
 def parts(node: Node) -> list[Node]:
     """The children that carry meaning: no punctuation and no comments."""
-    return [child for child in node.named_children if child.type not in ("comment", "hash_bang_line")]
+    return [child for child in node.named_children if not child.is_extra and child.type != "hash_bang_line"]

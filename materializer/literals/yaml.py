@@ -166,7 +166,7 @@ def _merge(document: dict[str, Any], merged: Any) -> None:
 
 
 def _problem(error: MarkedYAMLError) -> str:
-    """Without the excerpt or the tag that str(error) has: in a configuration file either may be a password."""
+    """Without the excerpt or the tag of str(error): in a configuration file either may be a password."""
     problem = re.sub(r" '!.*'", "", str(error.problem))
     if error.context and error.context_mark:
         return f"{problem}, {error.context} from line {error.context_mark.line + 1}"

@@ -36,6 +36,7 @@ MONGOSH = {
     "[NumberDecimal('1.10'), NumberDecimal(0.1), Double(1)]": [Decimal128("1.10"), Decimal128("0.1"), 1.0],
     "[BinData(0, 'AQI='), MinKey, MaxKey()]": [b"\1\2", MinKey(), MaxKey()],
     "[Timestamp(5, 1), Timestamp({t: 5, i: 1})]": [Timestamp(5, 1)] * 2,
+    "1 /* a */ + <!--\n 2": 3,
     "{function: 1, use: 2}": {"function": 1, "use": 2},
 }
 JSON = {
