@@ -4,6 +4,7 @@ from storage.documents import DocumentStorage
 from storage.errors import Forbidden, InvalidVersion, StorageError, VersionConflict
 from storage.keys import default_row_key
 from storage.pages import Page, Row, Tombstone
+from storage.wakeup import Wakeup
 
 __all__ = [
     "DocumentStorage",
@@ -14,5 +15,6 @@ __all__ = [
     "StorageError",
     "Tombstone",
     "VersionConflict",
+    "Wakeup",
     "default_row_key",
 ]

@@ -1,6 +1,6 @@
 """Committing changes to a log: the one path for a view's runs and an application's writes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -37,29 +37,55 @@ async def commit(
     mark: Mark | None = None,
     along: Sequence[Write] = (),
     replace: bool = True,
+    taken: Callable[[Document], None] | None = None,
 ) -> Document:
     """Write the changes, with `along`, in one transaction, and return the head as they left it.
 
     The changes get consecutive numbers, of which the last is that head's `counter`. `head` may be
-    old, but must be of the log's present epoch.
+    old, but must be of the log's present epoch. `taken` gets each such head before readers can
+    see its numbers.
     """
     if not changes:
         await transact(log.db, session, [*along, *_mark_writes(log, head, mark, None)], backoff)
         return head
-    buried = sum(change.body is None for change in changes)
+
+    def writes(moved: Document) -> list[Write]:
+        if taken is not None:
+            taken(moved)
+        return [*_mark_writes(log, moved, mark, moved["counter"]), *_log_writes(log, moved, changes, replace)]
+
+    return await commit_numbered(
+        log,
+        head,
+        writes,
+        count=len(changes),
+        buried=sum(change.body is None for change in changes),
+        session=session,
+        backoff=backoff,
+        owner=mark.owner if mark else None,
+        along=along,
+    )
+
+
+async def commit_numbered(
+    log: Log,
+    head: Document,
+    writes: Callable[[Document], Sequence[Write]],
+    *,
+    count: int,
+    buried: int,
+    session: Any,
+    backoff: Backoff,
+    owner: str | None = None,
+    along: Sequence[Write] = (),
+) -> Document:
+    """Take `count` numbers, and commit the `writes` for the head whose `counter` is the last of them."""
     for tries_left in reversed(range(_NEW_NUMBERS)):
         reservation = Reservation.new(log, session)
         try:
-            head = await take(
-                log, reservation, head, count=len(changes), buried=buried, owner=mark.owner if mark else None
-            )
-            writes = [
-                *along,
-                reservation.fence,
-                *_mark_writes(log, head, mark, head["counter"]),
-                *_log_writes(log, head, changes, replace),
-            ]
-            await transact(log.db, session, writes, backoff)
+            head = await take(log, reservation, head, count=count, buried=buried, owner=owner)
+            # The fence comes before the rows: it tells a change stream that they are not raw writes.
+            await transact(log.db, session, [*along, reservation.fence, *writes(head)], backoff)
             break
         except ReservationExpired:
             if not tries_left:
@@ -89,7 +115,7 @@ def _log_writes(log: Log, head: Document, changes: Sequence[Change], replace: bo
         key, body, old, place, in_place = change
         if body is None:
             rows.append(change)
-            tombstones.append(_tombstone(log, key, number))
+            tombstones.append(tombstone(log, key, number))
         else:
             rows.append(Change(key, numbered(body, number, place), old, place, in_place))
             if place is None and key is not None:
@@ -104,7 +130,7 @@ def _log_writes(log: Log, head: Document, changes: Sequence[Change], replace: bo
     return writes
 
 
-def _tombstone(log: Log, key: str | None, number: int) -> Document:
+def tombstone(log: Log, key: str | None, number: int) -> Document:
     if key is None:
         return {"_id": f"{log.id}/{number}", **log.form.scope, "_seq": Int64(number)}
     return {"_id": log.form.id_of_key(key), **log.form.scope, "_key": key, "_seq": Int64(number)}

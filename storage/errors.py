@@ -17,6 +17,10 @@ class Forbidden(StorageError):
     """The partition belongs to a view, which alone may write to it."""
 
 
+class WrongPartitioning(StorageError):
+    """The handle's `partition` or `partition_field` does not fit how the collection is partitioned."""
+
+
 class Overtaken(StorageError):
     """A transaction found a document other than its writer last saw it, and wrote nothing."""
 

@@ -7,16 +7,21 @@ from dataclasses import dataclass
 from typing import Any
 
 import bson
-from bson import DBRef, ObjectId, Regex, Timestamp, json_util
+from bson import DBRef, Int64, ObjectId, Regex, Timestamp, json_util
 from bson.codec_options import CodecOptions, DatetimeConversion
 from bson.errors import BSONError
 
 from storage.driver import CODEC, Document
+from storage.keys import canonical
 
 DEFAULT_PARTITION_FIELD = "_part"
 BOOKKEEPING = frozenset({"_key", "_seq", "_ord", "_kid", "_kpf", "_json", "_gen"})
 
+NUMBERED = {"_ord": {"$exists": True}}
+"""The rows in the unique index on `_key`. A query must repeat this to use that index."""
+
 _NO_ID = {"_none": True}
+_UNREADABLE = (TypeError, ValueError, KeyError, ArithmeticError, BSONError)
 _EMPTY_TIMESTAMP = Timestamp(0, 0)
 _JSON = json_util.CANONICAL_JSON_OPTIONS.with_options(datetime_conversion=DatetimeConversion.DATETIME_AUTO)
 
@@ -40,6 +45,20 @@ class Form:
             return self.scope
         spelled = "".join(f"\\x{{{ord(character):x}}}" for character in self.partition)
         return {self.partition_field: {"$eq": self.partition, "$regex": f"^{spelled}\\z"}}
+
+    def rows(self, key: Document | None = None, seq: Document | None = None) -> Document:
+        """The filter for this partition's rows, which leaves out what raw writes made of the bookkeeping."""
+        return {
+            **self.scope,
+            **NUMBERED,
+            "_key": {**(key or {}), "$type": "string", "$not": {"$type": "array"}},
+            "_seq": {**(seq or {}), "$not": {"$type": "array"}},
+            # Tools that export and import JSON turn small longs into ints.
+            "$nor": [{"$and": [{"_seq": {"$not": {"$type": kind}}} for kind in ("long", "int")]}],
+        }
+
+    def holds(self, stored: Mapping[str, Any]) -> bool:
+        return self.partition is None or _same(stored.get(self.partition_field), self.partition)
 
     def index(self, *keys: tuple[str, Any]) -> list[tuple[str, Any]]:
         return [*((field, 1) for field in self.scope), *keys]
@@ -79,7 +98,8 @@ class Form:
         stored.pop("_seq", None)
         stored.pop("_ord", None)
         if "_json" in stored:
-            return _unpacked(stored["_json"], codec)
+            with suppress(*_UNREADABLE):  # a raw write's own field
+                return _unpacked(stored["_json"], codec)
         if "_kid" in stored:
             stored["_id"] = stored.pop("_kid")
             if _is_no_id(stored["_id"]):
@@ -88,8 +108,19 @@ class Form:
             if "_kpf" in stored:
                 stored[self.partition_field] = stored.pop("_kpf")
             else:
-                del stored[self.partition_field]
+                stored.pop(self.partition_field, None)
         return stored
+
+
+def is_row(stored: Mapping[str, Any]) -> bool:
+    """Whether a document has the bookkeeping of a row."""
+    return (
+        "_ord" in stored and isinstance(stored.get("_key"), str) and type(stored.get("_seq")) in (int, Int64)
+    )
+
+
+def _same(one: Any, other: Any) -> bool:
+    return _bytes(canonical(one)) == _bytes(canonical(other))
 
 
 def _can_be_id(identity: Any) -> bool:
@@ -128,8 +159,8 @@ def _bytes(value: Any) -> bytes:
 def _packed(value: Mapping[str, Any]) -> str | bytes:
     """Canonical Extended JSON, or BSON where a field such as `$date` would be read back as a type."""
     text: str = json_util.dumps(value, json_options=_JSON)
-    with suppress(TypeError, ValueError, KeyError, ArithmeticError, BSONError):
-        if _bytes(json_util.loads(text, json_options=_JSON)) == _bytes(value):
+    with suppress(*_UNREADABLE):
+        if bson.encode(json_util.loads(text, json_options=_JSON)) == bson.encode(value):
             return text
     return bson.encode(value)
 

@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from typing import Any, TypeAlias
 from uuid import UUID
 
-from bson import Binary, DBRef, Decimal128, ObjectId, json_util
+from bson import Binary, Code, DBRef, Decimal128, ObjectId, json_util
 from bson.decimal128 import create_decimal128_context
 
 RowKey: TypeAlias = Callable[[Any], str]
@@ -17,8 +17,8 @@ _DECIMAL128 = create_decimal128_context()
 def default_row_key(identity: Any) -> str:
     """A text stays as it is; any other value gets its compact relaxed Extended JSON."""
     kind = type(identity)
-    if kind is str:
-        return str(identity)
+    if isinstance(identity, str) and kind is not Code:
+        return str.__str__(identity)
     if kind is int:
         return repr(identity)
     if kind is ObjectId:
@@ -29,6 +29,11 @@ def default_row_key(identity: Any) -> str:
         separators=(",", ":"),
         ensure_ascii=False,
     )
+
+
+def key_of(key_or_identity: Any, row_key: RowKey) -> str:
+    """A text is taken for a key, anything else for an identity."""
+    return (default_row_key if isinstance(key_or_identity, str) else row_key)(key_or_identity)
 
 
 def canonical(value: Any) -> Any:

@@ -16,11 +16,12 @@ from uuid import UUID
 import bson
 from bson import Binary, Decimal128, Int64, ObjectId
 from pymongo import IndexModel, ReturnDocument
-from pymongo.errors import DuplicateKeyError
+from pymongo.errors import DuplicateKeyError, OperationFailure
 
 from storage.driver import Database, Document, aggregate, bookkeeping, list_collections, resolved
-from storage.errors import StorageError
+from storage.errors import StorageError, WrongPartitioning
 from storage.form import BOOKKEEPING, DEFAULT_PARTITION_FIELD, Form
+from storage.form import NUMBERED as NUMBERED
 from storage.keys import canonical
 
 FORMAT = 1
@@ -28,8 +29,7 @@ LOGS = "storage.logs"
 COLLECTIONS = "storage.collections"
 MAX_TOMBSTONES = 100_000
 WRITE_LEASE = 60.0
-NUMBERED = {"_ord": {"$exists": True}}
-"""The rows in the unique index on `_key`. A query must repeat this to use that index."""
+_HIGHEST_NUMBER = 2**53
 
 
 def tombstones_of(collection: str) -> str:
@@ -136,7 +136,8 @@ class Log:
 
     async def state(self) -> LogState:
         """Reservations also tell whether they are `expired`, by the server's clock."""
-        pipeline = [{"$match": self.documents}, {"$set": {"expired": {"$lt": ["$expires", "$$NOW"]}}}]
+        expiry = {"expired": {"$lt": ["$expires", "$$NOW"]}}
+        pipeline: list[Document] = [{"$match": self.documents}, {"$set": expiry}]
         return LogState.of(await aggregate(self.logs, pipeline, readConcern={"level": "snapshot"}))
 
     async def uuids(self) -> list[str | None]:
@@ -162,6 +163,7 @@ class Log:
                 "uuids": await self.uuids(),
                 "partition_field": self._field_in_use,
             },
+            "$currentDate": {"began": {"$type": "timestamp"}},
             "$max": {"counter": Int64(max(rows, tombstones)), "ever_buried": tombstones > 0},
             "$setOnInsert": {
                 "format": FORMAT,
@@ -185,8 +187,7 @@ class Log:
         return _readable(begun)
 
     async def create_indexes(self) -> None:
-        by_number = IndexModel(self.form.index(("_seq", 1)))
-        by_key = IndexModel(self.form.index(("_key", 1)), unique=True, partialFilterExpression=NUMBERED)
+        by_number, by_key = _indexes(self.form)
         await resolved(bookkeeping(self.db, self.collection).create_indexes([by_number, by_key]))
         await resolved(bookkeeping(self.db, self.tombstones).create_indexes([by_number]))
         await resolved(self.logs.create_index("expires", expireAfterSeconds=0, sparse=True))
@@ -198,13 +199,13 @@ class Log:
     def _follow(self, recorded: str | None) -> None:
         name = self.collection
         if recorded is None and self.form.partition is not None:
-            raise StorageError(
+            raise WrongPartitioning(
                 f"{name!r} has no partitions. Leave out `partition`, or use another collection."
             )
         if recorded is not None and self.form.partition is None:
-            raise StorageError(f"{name!r} is partitioned by {recorded!r}. Name a `partition`.")
+            raise WrongPartitioning(f"{name!r} is partitioned by {recorded!r}. Name a `partition`.")
         if recorded is not None and self._named_field not in (None, recorded):
-            raise StorageError(
+            raise WrongPartitioning(
                 f"{name!r} is partitioned by {recorded!r}, not {self._named_field!r}. "
                 "Use that `partition_field`, or another collection."
             )
@@ -219,23 +220,38 @@ class Log:
         self.located = False
         try:
             await self.locate()
-        except StorageError:
-            if await self.uuids() != [None, None] and await resolved(self.db[self.collection].find_one()):
+        except WrongPartitioning:
+            if await resolved(bookkeeping(self.db, self.collection).find_one({}, {"_id": 1})):
                 raise
-            # The record is of rows that are gone; so must their logs be, or readers would keep copies.
-            await resolved(self.logs.delete_many({"collection": self.collection}))
+            await self._forget(await resolved(records.find_one({"_id": self.collection})))
             await resolved(records.replace_one({"_id": self.collection}, record))
             await self.locate()
 
+    async def _forget(self, record: Document) -> None:
+        """Remove what is left of rows that are gone: readers would keep copies, and keys would collide."""
+        await resolved(self.logs.delete_many({"collection": self.collection}))
+        await resolved(bookkeeping(self.db, self.tombstones).drop())
+        field = record["partition_field"]
+        for index in _indexes(Form() if field is None else Form("any", field)):
+            with suppress(OperationFailure):  # it went with its collection
+                await resolved(bookkeeping(self.db, self.collection).drop_index(index.document["name"]))
+
     async def _last_number(self, collection: str) -> int:
-        numbered = {**self.form.scope, "_seq": {"$type": "long"}}
+        plausible = {"$gt": 0, "$lt": _HIGHEST_NUMBER, "$type": ["long", "int"], "$not": {"$type": "array"}}
+        numbered = {**self.form.scope, "_seq": plausible}
         last = await resolved(bookkeeping(self.db, collection).find_one(numbered, sort=[("_seq", -1)]))
         return int(last["_seq"]) if last else 0
+
+
+def _indexes(form: Form) -> tuple[IndexModel, IndexModel]:
+    by_key = IndexModel(form.index(("_key", 1)), unique=True, partialFilterExpression=NUMBERED)
+    return IndexModel(form.index(("_seq", 1))), by_key
 
 
 def _readable(document: Document) -> Document:
     if document["format"] > FORMAT:
         raise StorageError(
-            f"This storage has format {document['format']}, and this release reads up to {FORMAT}. Upgrade it."
+            f"This storage has format {document['format']}, and this release reads up to {FORMAT}. "
+            "Upgrade the package."
         )
     return document

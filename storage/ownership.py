@@ -18,7 +18,7 @@ async def own(log: Log, state: LogState, owner: str, order: Document | None) -> 
     if not (state.mark and state.mark["owner"] == owner and state.mark["epoch"] == head["epoch"]):
         # Before the head, so that rows of unknown origin are never shown with an old `as_of`.
         fresh = {"owner": owner, "epoch": head["epoch"], "as_of": None, "unfinished": True, "rows": None}
-        change = {"$set": fresh, "$setOnInsert": {"last": Int64(0)}}
+        change = {"$set": {**fresh, "last": Int64(head["counter"])}}
         await resolved(log.logs.update_one({"_id": log.mark_id}, change, upsert=True))
     if (head["owner"], head.get("order")) != (owner, order):
         head = await resolved(
@@ -31,7 +31,13 @@ async def own(log: Log, state: LogState, owner: str, order: Document | None) -> 
         if head is None:
             raise OwnershipLost(f"The change log of {log.collection!r} was reset while it was being opened.")
     state = await log.state()
-    await expire(log, state.reservations)
+    if state.reservations:
+        await expire(log, state.reservations)
+        state = await log.state()  # one of those writers may have committed first
+    if state.head and state.mark and state.mark["unfinished"] and state.mark["last"] < state.head["counter"]:
+        # A run that changes nothing vouches for rows that others wrote, so readers need those too.
+        last = state.mark["last"] = Int64(state.head["counter"])
+        await resolved(log.logs.update_one({"_id": log.mark_id}, {"$max": {"last": last}}))
     return state
 
 

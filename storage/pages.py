@@ -43,19 +43,24 @@ class Page:
         return [tombstone.key for tombstone in self.tombstones if tombstone.key is not None]
 
 
-async def read_page(log: Log, logs: Any, since: Version | None, limit: int) -> Page:
-    """`logs` is the bookkeeping collection with the reader's own codec and read preference."""
+async def read_page(
+    log: Log, logs: Any, since: Version | None, limit: int, *, in_doubt: bool = False, values: bool = True
+) -> Page:
+    """`logs` is the bookkeeping collection with the reader's own codec and read preference.
+
+    A reader `in_doubt` has cause to think that a collection was dropped or replaced.
+    """
     form = await log.locate()
-    state, entries = await _snapshot(log, logs, since, limit)
+    state, entries = await _snapshot(log, logs, since, limit, values)
     head = state.head
     if head is None or (form.partition is not None and head["partition_field"] != form.partition_field):
         log.located = False
         if await log.locate() != form:
-            return await read_page(log, logs, since, limit)
+            return await read_page(log, logs, since, limit, in_doubt=in_doubt, values=values)
         return Page(str(Version("", 0)), reset=since is None or since.epoch != "")
-    epoch = await _epoch(log, head, since)
+    epoch = await _epoch(log, head, None if in_doubt else since)
     if since is not None and (since.epoch != epoch or not head["floor"] <= since.settled <= head["counter"]):
-        return await read_page(log, logs, None, limit)
+        return await read_page(log, logs, None, limit, values=values)
 
     place = since or Version(epoch, 0, began=state.horizon)
     horizon = max(state.horizon, place.settled)
@@ -76,18 +81,20 @@ async def read_page(log: Log, logs: Any, since: Version | None, limit: int) -> P
 
 
 async def _snapshot(
-    log: Log, logs: Any, since: Version | None, limit: int
+    log: Log, logs: Any, since: Version | None, limit: int, values: bool
 ) -> tuple[LogState, list[Document]]:
     """The bookkeeping, the next rows and the next tombstones, as of one moment."""
 
-    def following(collection: str, number: int, *conditions: Document) -> Document:
-        after = {**log.form.scope, "_seq": {"$gt": number}}
-        pipeline = [{"$match": after}, *conditions, {"$sort": {"_seq": 1}}, {"$limit": limit + 1}]
+    def first(collection: str, query: Document) -> Document:
+        pipeline: list[Document] = [{"$match": query}, {"$sort": {"_seq": 1}}, {"$limit": limit + 1}]
+        if not values:
+            pipeline.append({"$project": {"_key": 1, "_seq": 1, "_ord": 1}})
         return {"$unionWith": {"coll": collection, "pipeline": pipeline}}
 
-    pipeline = [{"$match": log.documents}, following(log.collection, since.position if since else 0)]
+    rows = log.form.rows(seq={"$gt": since.position if since else 0})
+    pipeline = [{"$match": log.documents}, first(log.collection, rows)]
     if since is not None:
-        pipeline.append(following(log.tombstones, since.settled))
+        pipeline.append(first(log.tombstones, {**log.form.scope, "_seq": {"$gt": since.settled}}))
     found = await aggregate(logs, pipeline, readConcern={"level": "snapshot"})
     entries = [document for document in found if "_seq" in document]
     return LogState.of(document for document in found if "_seq" not in document), entries

@@ -1,6 +1,7 @@
 """The reads of a storage."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import AsyncGenerator, Iterable, Mapping
+from contextlib import AbstractAsyncContextManager
 from typing import Any
 
 from bson.codec_options import CodecOptions, DatetimeConversion
@@ -8,11 +9,13 @@ from pymongo import ReadPreference
 
 from storage.driver import Database, Document, find, resolved
 from storage.errors import StorageError
-from storage.keys import RowKey, default_row_key
-from storage.log import LOGS, MAX_TOMBSTONES, NUMBERED, WRITE_LEASE, Log
+from storage.follow import pages
+from storage.keys import RowKey, default_row_key, key_of
+from storage.log import LOGS, MAX_TOMBSTONES, WRITE_LEASE, Log
 from storage.pages import Page, read_page
 from storage.query import Sort, has_own_ids, sort_keys, within
 from storage.version import parse_version
+from storage.wakeup import LogStream
 
 
 class Reader:
@@ -47,9 +50,16 @@ class Reader:
 
     async def changes(self, since: str | int | None = None, *, limit: int = 1000) -> Page:
         """The rows written and deleted after the version `since`, at most `limit` of them."""
-        if not isinstance(limit, int) or not 0 < limit < 2**31:
-            raise ValueError(f"`limit` must be a whole number from 1, not {limit!r}.")
-        return await read_page(self._log, self._logs, parse_version(since), limit)
+        return await read_page(self._log, self._logs, parse_version(since), _checked_limit(limit))
+
+    def _pages(
+        self, since: str | int | None, limit: int, stream: AbstractAsyncContextManager[LogStream]
+    ) -> AsyncGenerator[Page, None]:
+        """What `follow` iterates. It reads from the primary: a secondary could be behind the stream."""
+        logs = self._log.db.get_collection(
+            LOGS, codec_options=self._codec, read_preference=ReadPreference.PRIMARY
+        )
+        return pages(self._log, logs, parse_version(since), _checked_limit(limit), stream)
 
     async def get(self, key: Any) -> Any:
         """The value with this key or identity, or None."""
@@ -58,15 +68,15 @@ class Reader:
     async def get_many(self, keys: Iterable[Any]) -> dict[str, Any]:
         """The values that exist, by key, in the order asked."""
         form = await self._log.locate()
-        wanted = [key if isinstance(key, str) else self._row_key(key) for key in keys]
-        stored = await find(self._rows, {**form.scope, "_key": {"$in": wanted}, **NUMBERED})
+        wanted = [key_of(key, self._row_key) for key in several(keys)]
+        stored = await find(self._rows, form.rows(key={"$in": wanted}))
         found = {document["_key"]: document for document in stored}
         return {key: form.load(found[key], self._codec) for key in dict.fromkeys(wanted) if key in found}
 
     async def find(
         self, filter: Mapping[str, Any] | None = None, *, sort: Sort | None = None, limit: int | None = None
     ) -> list[Any]:
-        """The values that match, by default in the order of the view's last `$sort`, else as first written."""
+        """The values that match, by default ordered by the view's last `$sort`, else as first written."""
         form = await self._log.locate()
         head = await resolved(self._logs.find_one({"_id": self._log.head_id}))
         order = (head or {}).get("order") or {}
@@ -74,14 +84,26 @@ class Reader:
         keys.setdefault("_ord", 1)
         options: Document = {"collation": order["collation"]} if order.get("collation") and not sort else {}
         scope = form.scope_under_collation if options else form.scope
-        query = within({**scope, **NUMBERED}, filter, own_ids=has_own_ids(form))
+        query = within({**form.rows(), **scope}, filter, own_ids=has_own_ids(form))
         stored = await find(self._rows, query, sort=list(keys.items()), limit=limit or 0, **options)
         return [form.load(document, self._codec) for document in stored]
 
     async def count(self, filter: Mapping[str, Any] | None = None) -> int:
         form = await self._log.locate()
-        query = within({**form.scope, **NUMBERED}, filter, own_ids=has_own_ids(form))
+        query = within(form.rows(), filter, own_ids=has_own_ids(form))
         return int(await resolved(self._rows.count_documents(query)))
+
+
+def several(keys: Iterable[Any]) -> Iterable[Any]:
+    if isinstance(keys, str | bytes):
+        raise TypeError(f"Pass a list of keys, such as [{keys!r:.60}], not one key.")
+    return keys
+
+
+def _checked_limit(limit: int) -> int:
+    if isinstance(limit, bool) or not isinstance(limit, int) or not 0 < limit < 2**31:
+        raise ValueError(f"`limit` must be a whole number from 1, not {limit!r}.")
+    return limit
 
 
 def reading_codec(db: Database) -> CodecOptions[Any]:

@@ -32,6 +32,7 @@ class Write:
     collection: str
     items: Sequence[Mapping[str, Any]]
     or_else: Exception | None = None
+    must_miss: bool = False
 
     @classmethod
     def insert(cls, collection: str, documents: Sequence[Mapping[str, Any]]) -> "Write":
@@ -53,6 +54,11 @@ class Write:
         cls, collection: str, filters: Sequence[Mapping[str, Any]], *, or_else: Exception | None = None
     ) -> "Write":
         return cls("delete", collection, [{"q": q, "limit": 1} for q in filters], or_else)
+
+    @classmethod
+    def absent(cls, collection: str, filters: Sequence[Mapping[str, Any]], *, or_else: Exception) -> "Write":
+        """Abort if a filter matches a document. That undoes the delete, so this never writes."""
+        return cls("delete", collection, [{"q": q, "limit": 1} for q in filters], or_else, must_miss=True)
 
 
 async def transact(db: Database, session: Any, writes: Sequence[Write], backoff: Backoff) -> None:
@@ -107,5 +113,5 @@ def _check(write: Write, reply: Document) -> None:
     for error in reply.get("writeErrors", ()):
         kind = DuplicateKeyError if error["code"] == _DUPLICATE_KEY else OperationFailure
         raise kind(error["errmsg"], error["code"], error)
-    if write.or_else is not None and reply["n"] != len(write.items):
+    if write.or_else is not None and reply["n"] != (0 if write.must_miss else len(write.items)):
         raise write.or_else

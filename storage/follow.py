@@ -1,0 +1,49 @@
+"""Following a log: a page for each wake that has something to tell."""
+
+from collections.abc import AsyncGenerator
+from contextlib import AbstractAsyncContextManager
+from typing import Any
+
+from pymongo.errors import PyMongoError
+
+from storage.driver import pause
+from storage.log import Log
+from storage.pages import Page, read_page
+from storage.stream import RETRY_PAUSE, is_passing
+from storage.version import Version, parse_version
+from storage.wakeup import LogStream
+
+
+async def pages(
+    log: Log, logs: Any, since: Version | None, limit: int, opening: AbstractAsyncContextManager[LogStream]
+) -> AsyncGenerator[Page, None]:
+    async with opening as stream:
+        told: Page | None = None
+        doubts = None
+        while True:
+            wakes, in_doubt, doubts = stream.wakes, stream.doubts != doubts, stream.doubts
+            page = await read_patiently(log, logs, since, limit, in_doubt=in_doubt)
+            since = parse_version(page.version)
+            if told is None or _is_news(page, told):
+                told = Page(page.version, has_more=page.has_more, as_of=page.as_of)
+                yield page
+            if not page.has_more:
+                await stream.wait(wakes)
+
+
+async def read_patiently(log: Log, logs: Any, since: Version | None, limit: int, **options: bool) -> Page:
+    """Read a page, waiting out a failover."""
+    while True:
+        try:
+            return await read_page(log, logs, since, limit, **options)
+        except PyMongoError as error:
+            if not is_passing(error):
+                raise
+        await pause(log.db, RETRY_PAUSE)
+
+
+def _is_news(page: Page, told: Page) -> bool:
+    # A consumer that was told `has_more` waits for the page that ends the series, even an empty one.
+    return bool(
+        page.changed or page.tombstones or page.reset or told.has_more or page.as_of not in (None, told.as_of)
+    )

@@ -1,0 +1,66 @@
+"""Change streams on a database, and the failures that a reader of one waits out."""
+
+import asyncio
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import pymongo
+from bson import Timestamp
+from pymongo import ReadPreference
+from pymongo.errors import ConnectionFailure, OperationFailure, PyMongoError
+from pymongo.read_concern import ReadConcern
+
+from storage.driver import CODEC, Document, resolved
+from storage.log import LOGS, Log
+
+RETRY_PAUSE = 0.1
+SNAPSHOT_TOO_OLD = 239
+
+_BATCH_SIZE = 1000
+_CLOSE_TIMEOUT = 2.0
+_HISTORY_LOST = frozenset({136, 280, 286})
+_NODE_CHANGED_STATE = frozenset({6, 7, 89, 91, 133, 134, 189, 262, 9001, 10107, 11600, 11602, 13435, 13436})
+_READ_CUT_SHORT = frozenset({43, 175, 237, SNAPSHOT_TOO_OLD, 246, 11601})
+
+
+async def open_stream(log: Log, pipeline: Sequence[Document], **options: Any) -> Any:
+    """A stream that is open on the server and has every write that a later snapshot read could lack."""
+    db = log.db.client.get_database(
+        log.db.name, codec_options=CODEC, read_preference=ReadPreference.PRIMARY, read_concern=ReadConcern()
+    )
+    if not options.get("resume_after"):
+        # By itself a stream starts at the last write, but a snapshot ends at the last that a majority has.
+        probe = {"find": LOGS, "filter": {"_id": log.head_id}, "readConcern": {"level": "majority"}}
+        seen = (await resolved(db.command(probe, codec_options=CODEC)))["operationTime"]
+        options["start_at_operation_time"] = Timestamp(seen.time, seen.inc + 1)
+    stream = await resolved(db.watch(list(pipeline), batch_size=_BATCH_SIZE, **options))
+    if hasattr(stream, "_lazy_init"):  # Motor's only public way to open a stream also waits for an event
+        await asyncio.to_thread(stream._lazy_init)
+    return stream
+
+
+async def close_stream(stream: Any) -> None:
+    if stream is not None:
+        with suppress(PyMongoError), pymongo.timeout(_CLOSE_TIMEOUT):
+            await resolved(stream.close())
+
+
+def replacements(collections: Sequence[str]) -> list[Document]:
+    """Filters for the events by which one of the collections is gone, or is another."""
+    names = {"$in": list(collections)}
+    return [
+        {"operationType": {"$in": ["drop", "rename"]}, "ns.coll": names},
+        {"operationType": "rename", "to.coll": names},
+    ]
+
+
+def is_history_lost(error: BaseException) -> bool:
+    return isinstance(error, OperationFailure) and error.code in _HISTORY_LOST
+
+
+def is_passing(error: BaseException) -> bool:
+    """Whether the same read may succeed if it is tried again."""
+    if isinstance(error, OperationFailure) and error.code in _NODE_CHANGED_STATE | _READ_CUT_SHORT:
+        return True
+    return isinstance(error, ConnectionFailure) or is_history_lost(error)

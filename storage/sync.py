@@ -1,0 +1,60 @@
+"""The reads of a storage on a blocking `MongoClient`."""
+
+from collections.abc import AsyncGenerator, Generator, Iterable, Mapping
+from typing import Any
+
+from pymongo.database import Database
+
+from storage.driver import run_blocking
+from storage.pages import Page
+from storage.query import Sort
+from storage.reader import Reader
+from storage.wakeup import LogStream
+
+__all__ = ["DocumentStorage"]
+
+
+class DocumentStorage:
+    """As `storage.DocumentStorage`, with the same options, but without its writes and `watch`."""
+
+    def __init__(self, db: Database[Any], collection: str, *, partition: Any = None, **options: Any) -> None:
+        if not isinstance(db, Database):
+            raise TypeError(
+                "storage.sync.DocumentStorage needs a database of a blocking MongoClient, such as "
+                f"client['shop'], and got {type(db).__name__}. With an async client, "
+                "use storage.DocumentStorage."
+            )
+        self._reader = Reader(db, collection, partition=partition, **options)
+        self._options = options
+
+    def for_partition(self, partition: Any) -> "DocumentStorage":
+        log = self._reader._log
+        return DocumentStorage(log.db, log.collection, partition=partition, **self._options)
+
+    def changes(self, since: str | int | None = None, *, limit: int = 1000) -> Page:
+        return run_blocking(self._reader.changes(since, limit=limit))
+
+    def follow(self, since: str | int | None = None, *, limit: int = 1000) -> Generator[Page, None, None]:
+        return _blocking(self._reader._pages(since, limit, LogStream(self._reader._log)))
+
+    def get(self, key: Any) -> Any:
+        return run_blocking(self._reader.get(key))
+
+    def get_many(self, keys: Iterable[Any]) -> dict[str, Any]:
+        return run_blocking(self._reader.get_many(keys))
+
+    def find(
+        self, filter: Mapping[str, Any] | None = None, *, sort: Sort | None = None, limit: int | None = None
+    ) -> list[Any]:
+        return run_blocking(self._reader.find(filter, sort=sort, limit=limit))
+
+    def count(self, filter: Mapping[str, Any] | None = None) -> int:
+        return run_blocking(self._reader.count(filter))
+
+
+def _blocking(pages: AsyncGenerator[Page, None]) -> Generator[Page, None, None]:
+    try:
+        while True:
+            yield run_blocking(pages.asend(None))
+    finally:
+        run_blocking(pages.aclose())
