@@ -5,10 +5,12 @@ from storage.errors import Forbidden, InvalidVersion, StorageError, VersionConfl
 from storage.keys import default_row_key
 from storage.pages import Page, Row, Tombstone
 from storage.wakeup import Wakeup
+from storage.watch import Hint
 
 __all__ = [
     "DocumentStorage",
     "Forbidden",
+    "Hint",
     "InvalidVersion",
     "Page",
     "Row",

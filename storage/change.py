@@ -52,6 +52,11 @@ def removal(stored: Mapping[str, Any]) -> Change:
     return Change(key if isinstance(key, str) else None, None, _as_read(stored["_id"], stored.get("_seq")))
 
 
+def as_found(stored: Mapping[str, Any]) -> Document:
+    """A filter for a document until it gets a new number, whatever a raw write put in its `_seq`."""
+    return {"_id": stored["_id"], "_seq": {"$eq": stored.get("_seq")}}
+
+
 def numbered(body: bytes, number: int, place: int | None) -> bytes:
     tail = _NUMBERS.pack(b"\x12_ord\0", place or number, b"\x12_seq\0", number)
     return _LENGTH.pack(len(body) - 1 + _NUMBERS.size) + body[4:-1] + tail

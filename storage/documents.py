@@ -1,15 +1,20 @@
 """The public class."""
 
-from collections.abc import AsyncGenerator
-from contextlib import nullcontext
-from typing import Any
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Mapping
+from contextlib import AbstractAsyncContextManager, nullcontext
+from typing import Any, Literal
 
+import bson
 from pymongo.database import Database as BlockingDatabase
 
 from storage.driver import Database
+from storage.edits import Encoder
+from storage.keys import key_of
 from storage.pages import Page
-from storage.reader import Reader
+from storage.reader import Reader, several
 from storage.wakeup import Wakeup
+from storage.watch import Hint, watching
+from storage.writer import Family, Writer
 
 
 class DocumentStorage(Reader):
@@ -24,9 +29,40 @@ class DocumentStorage(Reader):
             )
         super().__init__(db, collection, partition=partition, **options)
         self._options = options
+        self._encoder = Encoder(self._codec, self._row_key)
+        self._family = Family()
 
     def for_partition(self, partition: Any) -> "DocumentStorage":
-        return DocumentStorage(self._log.db, self._log.collection, partition=partition, **self._options)
+        other = DocumentStorage(self._log.db, self._log.collection, partition=partition, **self._options)
+        other._family = self._family
+        return other
+
+    async def set(self, key: Any, value: Mapping[str, Any], *, expected_seq: int | None = None) -> int:
+        """Store a document under a key or an identity, and return its `seq`.
+
+        With `expected_seq`, only if the row has that `seq`; 0 means that there must be no row.
+        """
+        edit = self._encoder.setting(key, value, expected_seq)
+        return (await self._writer.write([edit]))[edit.key]
+
+    async def set_many(self, values: Mapping[Any, Any] | Iterable[tuple[Any, Any]]) -> dict[str, int]:
+        """Store the values, and return each key's `seq`. A group of 1,000 rows or 4 MiB is atomic."""
+        pairs = values.items() if isinstance(values, Mapping) else values
+        edits = [self._encoder.setting(key, value) for key, value in pairs]
+        seqs = await self._writer.write(edits)
+        return {edit.key: seqs[edit.key] for edit in edits}
+
+    async def delete(self, key: Any, *, expected_seq: int | None = None) -> bool:
+        """Remove a row, and return whether there was one."""
+        return bool(await self._writer.write([self._encoder.deleting(key, expected_seq)]))
+
+    async def delete_many(self, keys: Iterable[Any]) -> int:
+        """Remove the rows, in groups like `set_many`, and return how many there were."""
+        return len(await self._writer.write([self._encoder.deleting(key) for key in several(keys)]))
+
+    async def clear(self) -> int:
+        """Remove every document of the partition, in groups, and return how many there were."""
+        return await self._writer.clear()
 
     def follow(
         self, since: str | int | None = None, *, limit: int = 1000, wakeup: Wakeup | None = None
@@ -44,3 +80,28 @@ class DocumentStorage(Reader):
     def wakeup(self) -> Wakeup:
         """A change stream for many followers to share: `async with storage.wakeup() as wakeup`."""
         return Wakeup(self._log)
+
+    def watch(
+        self,
+        *,
+        own_writes: Literal["skip", "publish"] = "skip",
+        raw_writes: Literal["adopt", "ignore"] = "adopt",
+    ) -> AbstractAsyncContextManager[AsyncIterator[Hint]]:
+        """Hints of the writes made after it is entered: `async with storage.watch() as hints`."""
+        if own_writes not in ("skip", "publish"):
+            raise ValueError(f'`own_writes` is "skip" or "publish", not {own_writes!r}.')
+        if raw_writes not in ("adopt", "ignore"):
+            raise ValueError(f'`raw_writes` is "adopt" or "ignore", not {raw_writes!r}.')
+        return watching(
+            self._log,
+            self._family if own_writes == "skip" else None,
+            self._key_of_stored if raw_writes == "adopt" else None,
+        )
+
+    @property
+    def _writer(self) -> Writer:
+        return Writer(self._log, self._family)
+
+    def _key_of_stored(self, stored_id: Any) -> str:
+        """`row_key` expects an identity as the caller's codec gives it."""
+        return key_of(bson.decode(bson.encode({"id": stored_id}), self._codec)["id"], self._row_key)

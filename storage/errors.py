@@ -12,6 +12,11 @@ class InvalidVersion(StorageError, ValueError):
 class VersionConflict(StorageError):
     """The row's `seq` is not the `expected_seq`."""
 
+    def __init__(self, message: str, seq: int = 0) -> None:
+        super().__init__(message)
+        self.seq = seq
+        """The row's `seq`, or 0 if there is no row."""
+
 
 class Forbidden(StorageError):
     """The partition belongs to a view, which alone may write to it."""

@@ -12,7 +12,7 @@ from storage.errors import StorageError
 from storage.follow import pages
 from storage.keys import RowKey, default_row_key, key_of
 from storage.log import LOGS, MAX_TOMBSTONES, WRITE_LEASE, Log
-from storage.pages import Page, read_page
+from storage.pages import Page, Row, read_page
 from storage.query import Sort, has_own_ids, sort_keys, within
 from storage.version import parse_version
 from storage.wakeup import LogStream
@@ -65,13 +65,23 @@ class Reader:
         """The value with this key or identity, or None."""
         return next(iter((await self.get_many([key])).values()), None)
 
+    async def get_row(self, key: Any) -> Row | None:
+        """As `get`, with the `seq` that a write can pass as `expected_seq`."""
+        return next(iter(await self._rows_of([key])), None)
+
     async def get_many(self, keys: Iterable[Any]) -> dict[str, Any]:
         """The values that exist, by key, in the order asked."""
+        return {row.key: row.value for row in await self._rows_of(keys)}
+
+    async def _rows_of(self, keys: Iterable[Any]) -> list[Row]:
         form = await self._log.locate()
         wanted = [key_of(key, self._row_key) for key in several(keys)]
         stored = await find(self._rows, form.rows(key={"$in": wanted}))
-        found = {document["_key"]: document for document in stored}
-        return {key: form.load(found[key], self._codec) for key in dict.fromkeys(wanted) if key in found}
+        rows = [
+            Row(document["_key"], document["_seq"], form.load(document, self._codec)) for document in stored
+        ]
+        found = {row.key: row for row in rows}
+        return [found[key] for key in dict.fromkeys(wanted) if key in found]
 
     async def find(
         self, filter: Mapping[str, Any] | None = None, *, sort: Sort | None = None, limit: int | None = None

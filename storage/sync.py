@@ -6,7 +6,7 @@ from typing import Any
 from pymongo.database import Database
 
 from storage.driver import run_blocking
-from storage.pages import Page
+from storage.pages import Page, Row
 from storage.query import Sort
 from storage.reader import Reader
 from storage.wakeup import LogStream
@@ -39,6 +39,9 @@ class DocumentStorage:
 
     def get(self, key: Any) -> Any:
         return run_blocking(self._reader.get(key))
+
+    def get_row(self, key: Any) -> Row | None:
+        return run_blocking(self._reader.get_row(key))
 
     def get_many(self, keys: Iterable[Any]) -> dict[str, Any]:
         return run_blocking(self._reader.get_many(keys))

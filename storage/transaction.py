@@ -17,6 +17,7 @@ Backoff: TypeAlias = Callable[[int], Awaitable[None]]
 
 WRITE_CONFLICT = 112
 _DUPLICATE_KEY = 11000
+_INTERRUPTED = 11601
 _TOO_LARGE = (365, 388)
 _CONFLICT_RETRIES = 2
 _COMMIT_RETRIES = 3
@@ -103,7 +104,11 @@ async def _commit(session: Any) -> None:
         try:
             await resolved(session.commit_transaction())
         except PyMongoError as error:
-            if not (retries_left and error.has_error_label("UnknownTransactionCommitResult")):
+            # Expiry interrupts a slow writer's session. Asking again tells whether the commit came first.
+            interrupted = isinstance(error, OperationFailure) and error.code == _INTERRUPTED
+            if not (
+                retries_left and (interrupted or error.has_error_label("UnknownTransactionCommitResult"))
+            ):
                 raise
         else:
             return
