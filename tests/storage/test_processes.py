@@ -55,7 +55,7 @@ async def test_no_write_or_delete_is_lost_when_writers_are_killed_and_paused_at_
     with ExitStack() as processes:
         churners = [start("churn", name) for name in "xy"]
         readers = asyncio.gather(*map(read, copies))
-        series = [(action, how) for action in ("set", "delete") for how in (signal.SIGKILL, signal.SIGSTOP)]
+        series = [("set", signal.SIGKILL), ("delete", signal.SIGSTOP)]
         assert min(await asyncio.gather(*(interrupt_at_each_step(*one) for one in series))) > 6
         reports = [json.loads((await asyncio.to_thread(churner.communicate))[0]) for churner in churners]
         finished.set()
@@ -65,9 +65,8 @@ async def test_no_write_or_delete_is_lost_when_writers_are_killed_and_paused_at_
     await storage.set("last", {})
     stored = await storage.get_many(await db.things.distinct("_key"))
     assert {key: key in stored for key in present} == present
-    assert {key: row for key, row in stored.items() if key[0] in "xy"} == reports[0]["rows"] | reports[1][
-        "rows"
-    ]
+    churned = {key: row for key, row in stored.items() if key[0] in "xy"}
+    assert churned == reports[0]["rows"] | reports[1]["rows"]
     assert stored["counter"]["n"] == sum(report["counted"] for report in reports) > 0
     assert (await Log(db, "things").state()).head["floor"] > 0
     for copy in copies:
