@@ -103,8 +103,8 @@ async def _snapshot(
 async def _epoch(log: Log, head: Document, since: Version | None) -> str:
     """The head's epoch, or another if a collection was replaced and no writer has noticed yet."""
     epoch: str = head["epoch"]
-    if since is not None and (since.epoch, since.position) == (epoch, head["counter"]):
-        return epoch  # the reader has every write, so it cannot miss one
+    if since is not None and (since.epoch, since.position) == (epoch, head["counter"]) and head["owner"]:
+        return epoch  # the reader has every write, so its copy is right, and the view will notice
     uuids = await log.uuids()
     if uuids == head["uuids"]:
         return epoch
