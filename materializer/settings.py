@@ -1,0 +1,71 @@
+"""A daemon's configuration. Each field can also be set as `MATERIALIZER_<NAME>` in the environment."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, SecretStr, field_validator
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+
+from materializer.durations import Duration, Period
+from storage import StorageError
+from storage.form import DEFAULT_PARTITION_FIELD
+from storage.log import MAX_TOMBSTONES, WRITE_LEASE, checked_partition_field
+
+
+def _split(value: Any) -> Any:
+    return [name.strip() for name in value.split(",") if name.strip()] if isinstance(value, str) else value
+
+
+Names = Annotated[tuple[str, ...], NoDecode, BeforeValidator(_split)]
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(
+        env_prefix="MATERIALIZER_",
+        env_ignore_empty=True,
+        extra="forbid",
+        frozen=True,
+        hide_input_in_errors=True,
+    )
+
+    uri: str = Field(default="mongodb://localhost:27017", repr=False)
+    database: str | None = None
+    connect_timeout: Period = 30.0
+
+    queues: Names = ()
+    default_queue: str = "default"
+    lease: Period = 10.0
+    concurrency: PositiveInt = 8
+    rewatch: Duration = 1.0
+    close_timeout: Duration = 5.0
+
+    partition_field: str = DEFAULT_PARTITION_FIELD
+    timeout: Period | None = None
+    max_rows: PositiveInt | None = None
+    max_tombstones: NonNegativeInt = MAX_TOMBSTONES
+    write_lease: Period = WRITE_LEASE
+    generation_grace: Duration = 60.0
+
+    max_transaction_rows: Annotated[int, Field(gt=0, le=100_000)] = 10_000
+    max_transaction_bytes: Annotated[int, Field(gt=0, le=16_000_000)] = 4_000_000
+    max_pending_ids: PositiveInt = 100_000
+    build_range: PositiveInt = 2_000_000
+
+    http: str | None = None
+    metrics: str | None = None
+    http_token: SecretStr | None = None
+    allowed_origins: Names = ()
+
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+    log_format: Literal["auto", "text", "json"] = "auto"
+
+    @field_validator("partition_field")
+    @classmethod
+    def _usable_field(cls, name: str) -> str:
+        try:
+            return checked_partition_field(name)
+        except StorageError as error:
+            raise ValueError(str(error)) from None
+
+    @property
+    def served_queues(self) -> tuple[str, ...]:
+        return self.queues or (self.default_queue,)

@@ -1,0 +1,1 @@
+"""What a view is: its definition, its status, and how views depend on each other. Pure."""

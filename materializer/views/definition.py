@@ -1,0 +1,181 @@
+"""A view's definition, checked."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from difflib import get_close_matches
+from hashlib import blake2b
+from typing import Annotated, Any, Literal, Self
+
+import bson
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    StrictBool,
+    StrictStr,
+    ValidationError,
+    field_validator,
+)
+
+from materializer.durations import Duration, Period
+from materializer.errors import ViewError
+from materializer.literals import parse_pipeline
+from materializer.pipeline.guard import guard, guard_collection
+from storage import StorageError, default_row_key
+from storage.keys import canonical
+from storage.log import checked_partition, checked_partition_field, tombstones_of
+
+
+def _not_a_flag(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("must be a number")
+    return value
+
+
+Text = Annotated[StrictStr, Field(min_length=1)]
+Count = Annotated[int, BeforeValidator(_not_a_flag), Field(ge=0)]
+
+
+class Index(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    keys: Annotated[dict[Text, Literal[1, -1, "2dsphere", "hashed", "text"]], Field(min_length=1)]
+    unique: StrictBool = False
+
+
+class Definition(BaseModel):
+    """None stands for the daemon's configured value."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    name: Text = Field(alias="_id")
+    source: Text
+    pipeline: list[Any]
+    target: Text = Field(default_factory=lambda fields: fields.get("name", ""))
+    key_fields: Annotated[list[Text], Field(min_length=1)] | None = None
+    form: Literal["versioned", "generations"] = "versioned"
+    partition: Any = None
+    partition_field: Text | None = None
+    unpartitioned: list[Text] = []
+    indexes: list[Index] = []
+    collation: dict[str, Any] | None = None
+    mode: Literal["auto", "rerun", "incremental"] = "auto"
+    debounce: Duration = 0.0
+    max_delay: Duration = 1.0
+    min_interval: Duration | None = None
+    refresh_every: Period | None = None
+    timeout: Period | None = None
+    max_rows: Count | None = None
+    max_tombstones: Count | None = None
+    queue: Text | None = None
+    paused: StrictBool = False
+    overwrite_target: StrictBool = False
+
+    @classmethod
+    def parse(cls, document: Mapping[str, Any]) -> Self:
+        fields = {name: value for name, value in document.items() if value is not None or name not in _FIELDS}
+        if isinstance(fields.get("pipeline"), str):
+            fields["pipeline"] = parse_pipeline(fields["pipeline"])
+        try:
+            definition = cls.model_validate(fields)
+        except ValidationError as error:
+            raise _explained(error) from None
+        except StorageError as error:
+            raise ViewError(str(error)) from None
+        guard_collection(definition.source, "The source")
+        guard_collection(definition.target, "The target")
+        if definition.target.endswith(tombstones_of("")):
+            raise ViewError(
+                f"The target {definition.target!r} has the name of a target's tombstones.", "Rename it."
+            )
+        guard(definition.pipeline)
+        return definition
+
+    @field_validator("partition")
+    @classmethod
+    def _partition(cls, value: Any) -> Any:
+        return checked_partition(value)
+
+    @field_validator("partition_field")
+    @classmethod
+    def _partition_field(cls, value: str) -> str:
+        return checked_partition_field(value)
+
+    @field_validator("key_fields")
+    @classmethod
+    def _paths(cls, paths: list[str]) -> list[str]:
+        for path in paths:
+            if any(not part or part[0] == "$" or "\0" in part for part in path.split(".")):
+                raise ValueError(f'{path!r} is not a field path; write it like "customer.id", with no $')
+        return paths
+
+    @field_validator("collation")
+    @classmethod
+    def _collation(cls, collation: dict[str, Any]) -> dict[str, Any]:
+        if not isinstance(collation.get("locale"), str):
+            raise ValueError('needs a locale, as in {"locale": "en", "strength": 2}')
+        return collation
+
+
+_FIELDS = [field.alias or name for name, field in Definition.model_fields.items()]
+
+
+@dataclass(frozen=True)
+class Declared:
+    """A document of `materializer.views`, which may be no valid definition."""
+
+    id: Any
+    digest: str
+    queue: str | None
+    target: str
+    partition: Any
+    definition: Definition | ViewError
+
+    @classmethod
+    def of(cls, document: Mapping[str, Any]) -> Self:
+        definition: Definition | ViewError
+        try:
+            definition = Definition.parse(document)
+        except ViewError as error:
+            definition = error
+        queue, target = document.get("queue"), document.get("target") or document["_id"]
+        return cls(
+            id=document["_id"],
+            digest=digest_of(document),
+            queue=queue if isinstance(queue, str) else None,
+            target=str(target),
+            partition=canonical(document.get("partition")),
+            definition=definition,
+        )
+
+    @property
+    def name(self) -> str:
+        return name_of_id(self.id)
+
+
+def name_of_id(view_id: Any) -> str:
+    """An `_id` that is no text is an error of the view, which still needs a name to be reported under."""
+    return view_id if isinstance(view_id, str) else f"<{default_row_key(view_id)}>"
+
+
+def digest_of(document: Mapping[str, Any]) -> str:
+    return blake2b(bson.encode(document), digest_size=12).hexdigest()
+
+
+def _explained(error: ValidationError) -> ViewError:
+    # A misspelt field also shows as a missing one; the misspelling is the more useful to report.
+    fault = min(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
+    field = ".".join(map(str, fault["loc"]))
+    if fault["type"] == "extra_forbidden":
+        known = list(Index.model_fields) if len(fault["loc"]) > 1 else _FIELDS
+        written = str(fault["loc"][-1])
+        nearest = "_id" if written == "name" else get_close_matches(written, known, 1, cutoff=0)[0]
+        return ViewError(
+            f"The view has an unknown field {field!r}.", f"The nearest valid one is {nearest!r}."
+        )
+    if fault["type"] == "missing":
+        return ViewError(f"The view has no {field!r}.", "Add it.")
+    problem = fault["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+    next_step = "Give the view its name as `_id`." if field == "_id" else "Correct it."
+    return ViewError(f"The view's field {field!r} is wrong: {problem}.", next_step)

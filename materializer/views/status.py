@@ -1,0 +1,36 @@
+"""A view's status as clients report it."""
+
+from dataclasses import dataclass, fields
+from typing import Any
+
+from bson import Timestamp
+
+
+@dataclass(frozen=True)
+class Status:
+    name: str
+    state: str
+    """`building`, `ok`, `errored`, `cycle`, `paused`, or `unserved` when no live daemon holds the view."""
+    strategy: str | None = None
+    reason: str | None = None
+    as_of: Timestamp | None = None
+    """The latest cut at which the rows are known to have been right."""
+    rows: int = 0
+    lag_seconds: float | None = None
+    daemon: str | None = None
+    progress: float | None = None
+    """From 0 to 1, during a build."""
+    error: str | None = None
+    error_code: str | None = None
+    target: str | None = None
+    partition: Any = None
+    form: str | None = None
+    inputs: tuple[str, ...] = ()
+    """The views whose rows it reads."""
+
+    def as_dict(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
+    def __getitem__(self, name: str) -> Any:
+        """So that it reads like the status document too."""
+        return self.name if name == "_id" else self.as_dict()[name]
