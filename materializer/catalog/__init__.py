@@ -1,0 +1,1 @@
+"""What the server knows about collections and about itself."""

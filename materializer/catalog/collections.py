@@ -1,0 +1,57 @@
+"""Facts about collections and standard views, remembered until the stream says that they changed."""
+
+from collections.abc import Iterable
+
+from materializer.errors import ViewError
+from materializer.pipeline.guard import guard
+from materializer.pipeline.stages import collections_in
+from materializer.planner import Facts
+from materializer.views.definition import Definition
+from storage.driver import Database, Document, list_collections
+from storage.log import collection_uuid
+
+
+class Catalog:
+    def __init__(self, db: Database) -> None:
+        self._db = db
+        self._facts: dict[str, Facts] = {}
+
+    def forget(self, names: Iterable[str]) -> None:
+        for name in names:
+            self._facts.pop(name, None)
+
+    async def facts_for(self, view: Definition) -> dict[str, Facts]:
+        """For every name that the view reads, also through standard views."""
+        found: dict[str, Facts] = {}
+        names = {view.source, *collections_in(view.pipeline)}
+        while names:
+            if unknown := sorted(names - self._facts.keys()):
+                listed = await list_collections(self._db, unknown)
+                self._facts |= {name: facts_of(listed.get(name)) for name in unknown}
+            found |= {name: self._facts[name] for name in names}
+            names = {below for name in names for below in _read_by(found[name])} - found.keys()
+        return found
+
+
+def facts_of(info: Document | None) -> Facts:
+    if info is None:
+        return Facts()
+    options = info["options"]
+    collation = {name: value for name, value in options.get("collation", {}).items() if name != "version"}
+    if info["type"] == "view":
+        return Facts("view", None, collation or None, options["viewOn"], options["pipeline"])
+    if info["type"] == "timeseries":
+        return Facts("timeseries", None, collation or None)
+    return Facts(
+        "capped" if options.get("capped") else "collection", collection_uuid(info), collation or None
+    )
+
+
+def _read_by(facts: Facts) -> set[str]:
+    if facts.kind != "view":
+        return set()
+    try:
+        guard(list(facts.pipeline))
+    except ViewError:  # the planner reports it
+        return set()
+    return {facts.view_on, *collections_in(facts.pipeline)}

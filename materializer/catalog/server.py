@@ -1,0 +1,109 @@
+"""Connecting, and finding out whether the server can do what views need."""
+
+import re
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+from pymongo import AsyncMongoClient, ReadPreference
+from pymongo.errors import ConfigurationError, ConnectionFailure, InvalidName, OperationFailure
+
+from materializer.errors import ConfigError, ViewError
+from materializer.faults import is_passing, message_of
+from materializer.settings import Settings
+from materializer.views.definition import Definition
+from storage.driver import CODEC, Database, resolved
+
+_WIRE_VERSION_OF_7_0 = 21
+_AUTHENTICATION_FAILED = 18
+_SYSTEM_DATABASES = ("admin", "config", "local")
+
+
+@dataclass(frozen=True)
+class Server:
+    sharded: bool
+
+
+def connect(settings: Settings, **options: Any) -> Database:
+    """The configured database on a new client, which the caller closes. Contacts no server yet."""
+    if "serverselectiontimeoutms=" not in settings.uri.lower():
+        options["serverSelectionTimeoutMS"] = round(settings.connect_timeout * 1000)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("error", UserWarning)  # the driver only warns of a wrong option
+            client: AsyncMongoClient[Any] = AsyncMongoClient(settings.uri, connect=False, **options)
+    except (ConfigurationError, ValueError, UserWarning) as error:
+        # With an unescaped character in a password, the driver quotes parts of it as host or option.
+        detail = "" if "@" in settings.uri else f": {str(error).rstrip('.')}"
+        raise ConfigError(
+            f"The URI is not a usable MongoDB connection string{detail}.",
+            "Write it like mongodb://user:password@host:27017/database, with any : / ? # @ % in the "
+            "password percent-encoded.",
+        ) from None
+    if re.match(r"[^/]*//[^/?]*[/?].*@", settings.uri.partition("=")[0]):
+        raise ConfigError("The URI has an @ after its hosts.", "Percent-encode any / or ? in the password.")
+    try:
+        name = settings.database or client.get_default_database().name
+        db = client.get_database(name, codec_options=CODEC, read_preference=ReadPreference.PRIMARY)
+    except ConfigurationError:
+        raise ConfigError(
+            "No database is named.", "Pass --database, or put it in the URI after the hosts."
+        ) from None
+    except InvalidName as error:
+        raise ConfigError(f"The database name is wrong: {error}.", "Correct it.") from None
+    if name in _SYSTEM_DATABASES:
+        raise ConfigError(f"The database {name!r} has no change streams.", "Name your own with --database.")
+    return db
+
+
+async def inspect_server(db: Database) -> Server:
+    try:
+        hello = await resolved(db.command("hello"))
+    except (ConnectionFailure, ConfigurationError, OperationFailure) as error:
+        raise connection_fault(error) from None
+    sharded = hello.get("msg") == "isdbgrid"
+    if not sharded and "setName" not in hello:
+        raise ConfigError(
+            "The server is a standalone mongod, which has no change streams or transactions.",
+            "Start it with --replSet rs0 and run rs.initiate() once; one member is enough.",
+        )
+    if hello["maxWireVersion"] < _WIRE_VERSION_OF_7_0:
+        raise ConfigError(
+            "The server is older than MongoDB 7.0, and can misread the past of a dropped collection.",
+            "Upgrade it to 7.0 or later.",
+        )
+    return Server(sharded)
+
+
+def connection_fault(error: Exception) -> ConfigError:
+    if isinstance(error, OperationFailure):
+        if error.code == _AUTHENTICATION_FAILED:
+            return ConfigError("The server refused the user name or password.", "Check them, and authSource.")
+        return ConfigError(
+            f"The server refused: {message_of(error).partition(' to execute command')[0]}.",
+            "The daemon's user needs the readWrite role on the database, and a reader's the read role.",
+        )
+    reason = re.split(r" \(configured timeouts|, Timeout:", str(error))[0].rstrip(".")
+    return ConfigError(
+        f"Cannot use the MongoDB server: {reason}.", "Check the URI, and that 7.0 or later runs there."
+    )
+
+
+async def check_syntax(db: Database, view: Definition) -> None:
+    """Have the server parse the pipeline as written; a plan may leave out or respell stages."""
+    command = {"aggregate": view.source, "pipeline": [*view.pipeline], "cursor": {}}
+    if view.collation and view.collation["locale"] != "simple":
+        command["collation"] = view.collation
+    try:
+        await resolved(db.command({"explain": command, "verbosity": "queryPlanner"}, codec_options=CODEC))
+    except OperationFailure as error:
+        if is_passing(error) or error.code in _NOT_ABOUT_SYNTAX:
+            raise
+        if error.code not in _LEFT_TO_THE_RUN:
+            cause = f"The server rejects the pipeline: {message_of(error)}."
+            raise ViewError(cause, "Correct the stage that it names.", code="invalid_pipeline") from None
+
+
+_NOT_ABOUT_SYNTAX = (13, _AUTHENTICATION_FAILED)
+# A missing database or index, and a collation that differs from a standard view's, which is inlined.
+_LEFT_TO_THE_RUN = (26, 27, 167, 291)

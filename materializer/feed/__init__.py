@@ -1,0 +1,1 @@
+"""The change stream, its cuts, and reads at a cut."""

@@ -1,0 +1,21 @@
+"""Why a view is rebuilt rather than advanced. These names appear in logs and metrics."""
+
+from typing import Literal, TypeAlias
+
+Cause: TypeAlias = Literal[
+    "first_build",
+    "redefined",
+    "requested",
+    "refresh_every",
+    "untraced",
+    "cheaper",
+    "too_many_changes",
+    "source_replaced",
+    "target_changed",
+    "history_lost",
+    "snapshot_gone",
+    "sharded_transaction",
+    "interrupted",
+    "drift",
+    "confirming_error",
+]

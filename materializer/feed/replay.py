@@ -1,0 +1,34 @@
+"""The cuts of a past stretch of time, from a temporary stream."""
+
+from bisect import bisect_right
+from collections.abc import Awaitable, Callable, Sequence
+
+from bson import Timestamp
+from pymongo.errors import OperationFailure
+
+from materializer.feed.cuts import Cut
+from materializer.feed.feed import Feed
+from materializer.feed.stream import Filter, Stream
+
+
+async def replay(
+    feed: Feed, wanted: Filter, times: Sequence[Timestamp], deliver: Callable[[Cut], Awaitable[None]]
+) -> None:
+    """Deliver one cut for each step between the rising `times`."""
+    start, *ends = times
+    cutter = feed.cutter(wanted, start)
+    stream = await Stream.open(feed.db, wanted, start)
+    try:
+        feed.tick()  # only an event past the last time shows that nothing before it is missing
+        while ends:
+            events = await stream.batch()
+            while ends and events and events[-1]["time"] > ends[0]:
+                split = bisect_right(events, ends[0], key=lambda event: event["time"])
+                cutter.add(events[:split])
+                events = events[split:]
+                await deliver(cutter.cut(ends.pop(0)))
+            cutter.add(events)
+            if ends and stream.ended:
+                raise OperationFailure("The database was dropped.")
+    finally:
+        await stream.close()

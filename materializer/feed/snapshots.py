@@ -1,0 +1,86 @@
+"""Reads at a cut."""
+
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import bson
+from bson import Timestamp
+from bson.raw_bson import RawBSONDocument
+
+from materializer.feed.cuts import unpack_ids
+from materializer.pipeline.stages import Pipeline, Stage
+from storage.driver import RAW, Database, Document, decode_exactly
+
+T = TypeVar("T")
+Batches = AsyncIterator[list[Document]]
+
+BATCH = 2000
+_COMMAND_ITEMS = 10_000
+_COMMAND_BYTES = 2_000_000
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    db: Database
+    time: Timestamp | None
+    """None reads the present, where it does not matter or the server keeps no past."""
+
+    async def batches(
+        self, collection: str, pipeline: Pipeline, collation: Mapping[str, Any] | None = None
+    ) -> Batches:
+        options: Document = {"collation": dict(collation)} if collation else {}
+        cursor = await self.db[collection].aggregate_raw_batches(list(pipeline), **self._options, **options)
+        async for batch in cursor:
+            if documents := decode_exactly(batch):
+                yield documents
+
+    async def read(
+        self, collection: str, pipeline: Pipeline, collation: Mapping[str, Any] | None = None
+    ) -> list[Document]:
+        return await collect(self.batches(collection, pipeline, collation))
+
+    async def through(self, documents: list[Document], pipeline: Pipeline) -> Batches:
+        """What row-local stages make of documents that are in no collection."""
+        if not pipeline:
+            if documents:
+                yield [dict(document) for document in documents]
+            return
+        for chunk in in_chunks(map(bson.encode, documents), len):
+            stages = [literal_documents(chunk), *pipeline]
+            cursor = await self.db.with_options(codec_options=RAW).aggregate(stages, **self._options)
+            while batch := await cursor.to_list(BATCH):
+                yield decode_exactly(b"".join(document.raw for document in batch))
+
+    @property
+    def _options(self) -> Document:
+        level = {"level": "local"} if self.time is None else {"level": "snapshot", "atClusterTime": self.time}
+        return {"readConcern": level, "batchSize": BATCH, "allowDiskUse": True}
+
+
+async def collect(batches: Batches) -> list[Document]:
+    return [document async for batch in batches for document in batch]
+
+
+def literal_documents(encoded: Iterable[bytes]) -> Stage:
+    return {"$documents": {"$literal": [RawBSONDocument(document, RAW) for document in encoded]}}
+
+
+def id_filters(packed: Iterable[bytes]) -> Iterator[Document]:
+    """Filters that together match the documents with these ids, each small enough for a command."""
+    for chunk in in_chunks(packed, len):
+        ids = unpack_ids(chunk)
+        yield {"_id": {"$eq": ids[0]} if len(ids) == 1 else {"$in": ids}}
+
+
+def in_chunks(items: Iterable[T], size_of: Callable[[T], int]) -> Iterator[list[T]]:
+    chunk: list[T] = []
+    size = 0
+    for item in items:
+        chunk.append(item)
+        size += size_of(item)
+        if len(chunk) == _COMMAND_ITEMS or size > _COMMAND_BYTES:
+            yield chunk
+            chunk, size = [], 0
+    if chunk:
+        yield chunk

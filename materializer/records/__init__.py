@@ -1,0 +1,15 @@
+"""The daemons' own collections, all named `materializer.*`."""
+
+FORMAT = 1
+
+VIEWS = "materializer.views"
+STATUS = "materializer.status"
+TICKS = "materializer.ticks"
+LEASES = "materializer.leases"
+DAEMONS = "materializer.daemons"
+REQUESTS = "materializer.requests"
+TARGETS = "materializer.targets"
+STATE = "materializer.state"
+
+NUDGE = "wait"
+"""The tick that a waiting client writes, so that daemons report at once."""

@@ -1,0 +1,44 @@
+"""Heartbeats: one document a daemon, which renews all its leases and vouches for its idle views."""
+
+from bson import Timestamp
+
+from materializer.records import DAEMONS, FORMAT
+from storage.driver import Database, Document, aggregate, bookkeeping
+
+ALIVE: Document = {"$set": {"alive": {"$gt": ["$expires", "$$NOW"]}}}
+"""A stage that judges heartbeats by the server's clock, the only one that all daemons share."""
+
+
+async def beat(db: Database, daemon: str, lease: float, report: Document) -> None:
+    fields = {name: {"$literal": value} for name, value in report.items()}
+    renewed = {"format": FORMAT, "expires": {"$add": ["$$NOW", round(lease * 1000)]}}
+    await bookkeeping(db, DAEMONS).update_one({"_id": daemon}, [{"$set": {**fields, **renewed}}], upsert=True)
+
+
+async def members(db: Database) -> list[Document]:
+    wanted = {"$project": {"alive": 1, "queues": 1, "sessions": 1}}
+    return await aggregate(bookkeeping(db, DAEMONS), [ALIVE, wanted])
+
+
+async def end_sessions(db: Database, heartbeat: Document) -> None:
+    """The open transaction of a dead daemon would block its documents for over a minute."""
+    if heartbeat["sessions"]:  # an empty list means all of the user's sessions
+        await db.client.admin.command("killSessions", heartbeat["sessions"])
+
+
+def vouched_time(lease: Document, heartbeat: Document) -> Timestamp | None:
+    """A cut at which the view's committed rows were right, by its holder's word."""
+    if lease["holder"] != heartbeat["_id"] or lease["claim"] > heartbeat["claims"]:
+        return None
+    entry = behind_entry(lease["_id"], heartbeat)
+    time: Timestamp | None = entry["time"] if entry else heartbeat["cut"]
+    return time
+
+
+def behind_entry(view: str, heartbeat: Document) -> Document | None:
+    return next((entry for entry in heartbeat["behind"] if entry["view"] == view), None)
+
+
+def period_of(lease: float) -> float:
+    """Seconds between ticks, and so between heartbeats, when nothing happens."""
+    return min(1.0, lease / 4)

@@ -1,0 +1,120 @@
+"""Leases: which daemon may commit for a view.
+
+A lease names its holder, and lasts as long as that daemon's heartbeat. Each claim and release
+raises its *term*; each commit raises its *run* number, in the commit's own transaction and on
+condition of the term, the definition and the run number. So safety never rests on a clock: a daemon
+that wrongly thinks that it holds a view commits nothing, and a commit cannot be applied twice.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import pymongo
+from bson import Int64, Timestamp
+from pymongo.errors import DuplicateKeyError, PyMongoError
+
+from materializer.records import DAEMONS, FORMAT, LEASES
+from materializer.records.format import readable
+from materializer.records.heartbeats import ALIVE, end_sessions, vouched_time
+from materializer.records.progress import Progress
+from storage.driver import Database, Document, aggregate, bookkeeping
+from storage.errors import Overtaken
+from storage.transaction import Write
+
+_CLAIM_TIMEOUT = 2.0
+
+
+class LeaseLost(Overtaken):
+    """Another claim, or a commit whose reply was lost, came first."""
+
+
+@dataclass
+class Lease:
+    db: Database
+    view: str
+    term: int
+    definition: str
+    run: int
+    progress: Progress
+
+    def fence(self, progress: Progress) -> Write:
+        """The write that a commit must contain. Call `committed` once it has."""
+        change = {"$set": {"run": self.run + 1, "progress": progress.document()}}
+        return Write.update(
+            LEASES, [(self._held, change)], or_else=LeaseLost(f"Lost the lease of {self.view!r}.")
+        )
+
+    def committed(self, progress: Progress) -> None:
+        self.run += 1
+        self.progress = progress
+
+    async def forget(self) -> None:
+        """Void the progress, before what it points to is deleted."""
+        result = await self._leases.update_one(self._held, {"$set": {"progress": {}}})
+        if not result.matched_count:
+            raise LeaseLost(f"Lost the lease of {self.view!r}.")
+
+    async def delete(self) -> None:
+        await self._leases.delete_one({"_id": self.view, "term": self.term})
+
+    @property
+    def _held(self) -> Document:
+        return {"_id": self.view, "term": self.term, "definition": self.definition, "run": self.run}
+
+    @property
+    def _leases(self) -> Any:
+        return bookkeeping(self.db, LEASES)
+
+
+async def release(db: Database, view: str, daemon: str, lease: Lease | None, time: Timestamp | None) -> None:
+    """`time` is a cut at which the rows were still right. With no `lease`, undoes an unanswered claim."""
+    held: Document = {"_id": view, "holder": daemon}
+    change: Document = {"$set": {"holder": None}, "$inc": {"term": 1}}
+    leases = bookkeeping(db, LEASES)
+    if lease is not None and time is not None:
+        later = {**change, "$max": {"progress.time": time}}
+        if (await leases.update_one({**held, "term": lease.term}, later)).matched_count:
+            return
+    await leases.update_one(held, change)
+
+
+async def claim(
+    db: Database, view: str, definition: str, daemon: str, number: int, now: Timestamp
+) -> Lease | None:
+    """Take the lease, or give None while another live daemon holds it. `number` counts a daemon's claims."""
+    leases = bookkeeping(db, LEASES)
+    heartbeat = {
+        "from": DAEMONS,
+        "localField": "holder",
+        "foreignField": "_id",
+        "pipeline": [ALIVE],
+        "as": "by",
+    }
+    pipeline: list[Document] = [{"$match": {"_id": view}}, {"$lookup": heartbeat}]
+    found = await aggregate(leases, pipeline, readConcern={"level": "snapshot"})
+    old: Document = readable(found[0]) if found else {"term": 0, "run": 0, "progress": {}, "by": []}
+    progress = Progress.of(old["progress"])
+    holder = next(iter(old["by"]), None)
+    if holder is not None and holder["_id"] != daemon:
+        if holder["alive"]:
+            return None
+        await end_sessions(db, holder)
+        if progress.time is not None and (vouched := vouched_time(old, holder)):
+            progress = replace(progress, time=max(progress.time, vouched))
+    # From the cluster time, so that terms still rise after a lease was deleted.
+    term = Int64(max(old["term"] + 1, now.time << 30 | now.inc))
+    held = {"format": FORMAT, "holder": daemon, "term": term, "claim": number, "definition": definition}
+    try:
+        with pymongo.timeout(_CLAIM_TIMEOUT):
+            await leases.update_one(
+                {"_id": view, "term": old["term"], "run": old["run"]},
+                {"$set": {**held, "progress": progress.document()}},
+                upsert=True,
+            )
+    except DuplicateKeyError:
+        return None
+    except PyMongoError as error:
+        if error.timeout and holder is not None:  # an open transaction has the document
+            await end_sessions(db, holder)
+        raise
+    return Lease(db, view, term, definition, old["run"], progress)

@@ -1,0 +1,214 @@
+"""The `generations` form: no change log, but a large run is written aside and switched to at once."""
+
+import secrets
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import bson
+from pymongo import ReturnDocument
+
+from materializer.clock import Clock
+from materializer.errors import ViewError
+from materializer.feed.snapshots import BATCH, collect
+from materializer.planner import Plan
+from materializer.records import TARGETS
+from materializer.targets.hints import Hints
+from materializer.targets.placement import Placement
+from materializer.targets.spool import Entry, Spool
+from materializer.targets.target import Commit, Target
+from materializer.views.definition import Definition
+from storage.change import Change, row_writes
+from storage.driver import Database, Document, bookkeeping, decode_exactly, list_collections
+from storage.errors import OwnershipLost
+from storage.log import collection_uuid
+from storage.query import stored_path
+from storage.transaction import Backoff, Write, transact
+
+GENERATION = "_gen"
+
+
+@dataclass(frozen=True)
+class GenerationOptions:
+    clock: Clock
+    grace: float
+    hints: Hints
+    target_id: Callable[[str, Any, int], Any] | None = None
+    """From a row's key, its partition and its generation to the stored `_id`."""
+
+
+class GenerationsTarget(Target):
+    """Its record in `materializer.targets` names the `current` generation, and one that is `building`."""
+
+    def __init__(
+        self, db: Database, view: Definition, plan: Plan, placement: Placement, options: GenerationOptions
+    ) -> None:
+        super().__init__(db, view, plan, placement)
+        self._options = options
+        self._records = bookkeeping(db, TARGETS)
+        self._mine = {"_id": placement.id, "owner": view.name}
+        self._retired: dict[int, float] = {}
+        self._switched = False
+        self._before: dict[str, Document] = {}
+
+    async def open(self) -> None:
+        name = self.placement.collection
+        await bookkeeping(self.db, name).create_index(self.form.index((GENERATION, 1), ("_key", 1)))
+        uuid = collection_uuid((await list_collections(self.db, [name])).get(name))
+        stored = [n for n in await self.db[name].distinct(GENERATION, self.form.scope) if isinstance(n, int)]
+        anew = {"uuid": uuid, "epoch": secrets.token_hex(8), "current": 0, "building": None, "as_of": None}
+        await self._records.update_one({**self._mine, "uuid": {"$ne": uuid}}, {"$set": anew})
+        record = await self._change({"$max": {"last": max(stored, default=0)}})
+        self.epoch, self._current, self._building = record["epoch"], record["current"], record["building"]
+        self.finished = bool(self._current)
+        for generation in set(stored) - {self._current}:
+            self._retire(generation)
+
+    def document(self, key: str, identity: Any, value: Document) -> Document:
+        return {**self.form.store(key, self._stored_id(key), value), GENERATION: self._writing}
+
+    async def write(self, one: Commit) -> None:
+        switches = self._building is not None and not one.unfinished
+        fields: Document = {} if one.unfinished else {"as_of": one.as_of}
+        if switches:
+            fields |= {"current": self._building, "building": None}
+        elif self._options.hints.publish and self._building is None:
+            self._before = await self.by_key(change.key or "" for change in one.changes if change.old)
+        rows = row_writes(self.placement.collection, one.changes, replace=self.replaces_in_place)
+        await transact(self.db, one.session, [*one.along, self._fence(fields), *rows], one.backoff)
+        if switches:
+            self._retire(self._current)
+            self._retired.pop(self._writing, None)
+            self._current, self._building, self._switched, self.finished = self._writing, None, True, True
+
+    async def begin_rebuild(self, *, in_steps: bool) -> None:
+        if self._building is not None:
+            self._retire(self._building)
+            await self._change({"$set": {"building": None}})
+            self._building = None
+        if in_steps or not self._current:
+            await self._begin_generation()
+
+    async def in_groups(self, spool: Spool) -> AsyncIterator[Entry]:
+        if self._building is not None or not spool.rows:
+            for entry in spool:
+                yield entry
+            return
+        unchanged, replaced = self.scan(self.rows), set()
+        await self._begin_generation()
+        for entry in spool:
+            if not isinstance(entry, Change):
+                yield entry
+                continue
+            replaced.add(entry.key)
+            if entry.body is not None:
+                yield self._moved(decode_exactly(entry.body)[0])
+        async for batch in unchanged:
+            for stored in batch:
+                if self.is_row(stored) and stored["_key"] not in replaced:
+                    yield self._moved(stored)
+
+    async def ran(self, spool: Spool) -> None:
+        switched, self._switched = self._switched, False
+        if switched or spool.rows:
+            await self._options.hints.send(self.view, None if switched else lambda: self._ids(spool))
+
+    def next_chore(self) -> float | None:
+        return min((due for old, due in self._retired.items() if old != self._building), default=None)
+
+    async def do_chore(self, session: Any, backoff: Backoff) -> None:
+        """Delete one batch of a retired generation, in a transaction so that it is no raw write."""
+        generation = min(self._retired.keys() - {self._building}, key=self._retired.__getitem__)
+        if not await self._delete_some({**self.form.scope, GENERATION: generation}, session, backoff):
+            del self._retired[generation]
+
+    async def purge(self, session: Any, backoff: Backoff) -> None:
+        await self._change({"$unset": {"uuid": "", "current": "", "building": ""}})
+        while await self._delete_some({**self.form.scope, GENERATION: {"$exists": True}}, session, backoff):
+            pass
+
+    @property
+    def documents(self) -> Document:
+        return {**self.form.scope, GENERATION: {"$in": [self._writing, None]}}
+
+    @property
+    def rows(self) -> Document:
+        return {**self.form.scope, GENERATION: self._writing}
+
+    def is_row(self, stored: Document) -> bool:
+        return GENERATION in stored and isinstance(stored.get("_key"), str)
+
+    def path(self, path: str) -> str:
+        return stored_path(path)
+
+    @property
+    def _writing(self) -> int:
+        return int(self._building or self._current)
+
+    def _stored_id(self, key: str) -> Any:
+        if self._options.target_id is None:
+            return {**self.form.id_of_key(key), GENERATION: self._writing}
+        try:
+            return self._options.target_id(key, self.form.partition, self._writing)
+        except Exception as error:
+            cause = f"`target_id` failed for the key {key!r:.200}: {error!r}."
+            raise ViewError(
+                cause, "Correct it in the program that runs the daemon.", code="hook_failed"
+            ) from error
+
+    def _value(self, stored: Document) -> Document:
+        return self.form.load({name: item for name, item in stored.items() if name != GENERATION})
+
+    def _moved(self, stored: Document) -> Change:
+        key = stored["_key"]
+        return Change(key, bson.encode(self.document(key, None, self._value(stored))))
+
+    def _ids(self, spool: Iterable[Entry]) -> Iterator[tuple[Any, bool]]:
+        row_id_of = self._options.hints.row_id_of or self._identity_of
+        for change in spool:
+            if not isinstance(change, Change):
+                continue
+            if old := self._before.get(change.key or ""):
+                yield row_id_of(self._value(old)), False
+            if change.body:
+                yield row_id_of(self._value(decode_exactly(change.body)[0])), True
+
+    def _identity_of(self, row: Mapping[str, Any]) -> Any:
+        identity = self.plan.identity
+        return identity.of(dict(row), Counter()) if identity.fields else row.get("_id")
+
+    async def _begin_generation(self) -> None:
+        following = {"$add": ["$last", 1]}
+        self._building = (await self._change([{"$set": {"last": following, "building": following}}]))[
+            "building"
+        ]
+
+    def _retire(self, generation: int) -> None:
+        if generation:
+            self._retired[generation] = self._options.clock.now() + self._options.grace
+
+    async def _delete_some(self, query: Document, session: Any, backoff: Backoff) -> bool:
+        ids = await collect(self.scan(query, {"$limit": BATCH}, {"$project": {"_id": 1}}))
+        if ids:
+            marker = Write.update(TARGETS, [(self._mine, {"$inc": {"commits": 1}})], or_else=self._lost)
+            await transact(self.db, session, [marker, Write.delete(self.placement.collection, ids)], backoff)
+        return bool(ids)
+
+    def _fence(self, fields: Document) -> Write:
+        unchanged = {**self._mine, "epoch": self.epoch, "current": self._current, "building": self._building}
+        return Write.update(
+            TARGETS, [(unchanged, {"$set": fields, "$inc": {"commits": 1}})], or_else=self._lost
+        )
+
+    async def _change(self, change: Any) -> Document:
+        record: Document | None = await self._records.find_one_and_update(
+            self._mine, change, return_document=ReturnDocument.AFTER
+        )
+        if record is None:
+            raise self._lost
+        return record
+
+    @property
+    def _lost(self) -> OwnershipLost:
+        return OwnershipLost(f"The target {self.placement.collection!r} was taken over.")

@@ -1,0 +1,118 @@
+"""A target partition has one view, and a view never takes over documents that are someone else's."""
+
+from pymongo.errors import DuplicateKeyError
+
+from materializer.catalog.collections import facts_of
+from materializer.errors import ViewError
+from materializer.records import FORMAT, TARGETS, VIEWS
+from materializer.records.format import readable
+from materializer.targets.placement import Placement
+from materializer.views.definition import Definition
+from storage.driver import Database, Document, bookkeeping, find, list_collections
+from storage.errors import OwnershipLost
+from storage.log import LOGS, Log
+from storage.ownership import disown
+
+TARGET_TAKEN = "target_taken"
+
+
+async def acquire(db: Database, view: Definition, placement: Placement) -> Document:
+    """Record the view as the owner, and give the record. Its `form` is still that of the stored rows."""
+    records = bookkeeping(db, TARGETS)
+    partition_field = placement.form.partition_field if placement.form.scope else None
+    rivals = {
+        "target": view.target,
+        "$or": [{"_id": placement.id}, {"partition_field": {"$ne": partition_field}}],
+    }
+    old = None
+    for record in await find(records, rivals):
+        if record["owner"] not in (None, view.name) and await _still_wants(db, record):
+            raise _taken(view, record, same_partition=record["_id"] == placement.id)
+        old = readable(record) if record["_id"] == placement.id else old
+    await _refuse_unsuitable(db, view)
+    if (old is None or old["owner"] != view.name) and not view.overwrite_target:
+        await _refuse_occupied(db, view, placement, old)
+    fields = {
+        "format": FORMAT,
+        "owner": view.name,
+        "target": view.target,
+        "partition": placement.form.partition,
+        "partition_field": partition_field,
+        "view_partition": view.partition,
+        "form": old["form"] if old else view.form,
+    }
+    if old is None or any(old[name] != value for name, value in fields.items()):
+        try:
+            unchanged = {"_id": placement.id, "owner": old["owner"] if old else {"$exists": False}}
+            await records.update_one(unchanged, {"$set": fields}, upsert=True)
+        except DuplicateKeyError:
+            raise OwnershipLost(f"Another view took {view.target!r} at the same moment.") from None
+        await give_up(db, view.name, keep=placement.id)
+    return {**(old or {}), **fields}
+
+
+async def give_up(db: Database, view: str, keep: str | None = None) -> None:
+    """Leave the view's targets, and their rows, to applications and other views."""
+    records = bookkeeping(db, TARGETS)
+    for record in await find(records, {"owner": view, "_id": {"$ne": keep}}):
+        await disown(Log(db, record["target"], record["partition"]), view)
+        await bookkeeping(db, TARGETS).update_one(
+            {"_id": record["_id"], "owner": view}, {"$set": {"owner": None}}
+        )
+
+
+async def _still_wants(db: Database, record: Document) -> bool:
+    """By the owner's document as it is now, valid or not: a typing error must not cost it its target."""
+    document = await bookkeeping(db, VIEWS).find_one({"_id": record["owner"]})
+    if document is None:
+        return False
+    try:
+        owner = Definition.parse(document)
+    except ViewError:
+        return True
+    return (owner.target, owner.partition) == (record["target"], record["view_partition"])
+
+
+def _taken(view: Definition, record: Document, *, same_partition: bool) -> ViewError:
+    how = "" if same_partition else ", which partitions it in another way"
+    return ViewError(
+        f"The target {view.target!r} belongs to the view {record['owner']!r}{how}.",
+        "Choose another target or partition, or remove that view.",
+        code=TARGET_TAKEN,
+    )
+
+
+async def _refuse_unsuitable(db: Database, view: Definition) -> None:
+    facts = facts_of((await list_collections(db, [view.target])).get(view.target))
+    if facts.kind not in ("missing", "collection") or facts.collation:
+        kind = {"view": "a standard view", "capped": "capped", "timeseries": "a time series collection"}
+        raise ViewError(
+            f"The target {view.target!r} is {kind.get(facts.kind, 'a collection with a collation')}.",
+            "Drop it, or choose another target.",
+            code="target_unsuitable",
+        )
+
+
+async def _refuse_occupied(
+    db: Database, view: Definition, placement: Placement, old: Document | None
+) -> None:
+    form, others = placement.form, placement.form.scope
+    if old is not None and await _was_left_by_a_view(db, placement, old):
+        others = {**others, "_key": {"$exists": False}}
+    elif form.scope and not await db[TARGETS].find_one({"target": view.target}):
+        others = {form.partition_field: {"$in": [form.partition, None]}}
+    if await db[view.target].find_one(others, {"_id": 1}):
+        raise ViewError(
+            f"The target {view.target!r} holds documents that no view wrote.",
+            "Choose another target, or set overwrite_target to replace them with the view's rows.",
+            code="target_occupied",
+        )
+
+
+async def _was_left_by_a_view(db: Database, placement: Placement, record: Document) -> bool:
+    if record["form"] == "generations":
+        return not await db[placement.collection].find_one(
+            {**placement.form.scope, "_gen": {"$exists": False}}
+        )
+    head = await db[LOGS].find_one({"_id": Log(db, placement.collection, placement.form.partition).head_id})
+    return bool(head and head["derived"])

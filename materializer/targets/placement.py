@@ -1,0 +1,73 @@
+"""Where and how a view's rows are stored."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from materializer.errors import ViewError
+from materializer.settings import Settings
+from materializer.views.definition import Definition
+from storage import StorageError, default_row_key
+from storage.form import Form
+from storage.keys import RowKey
+from storage.log import checked_partition, checked_partition_field, log_id
+
+StorageTargets: TypeAlias = Mapping[str, Mapping[str, Any]] | Callable[[str], Mapping[str, Any] | None]
+
+_OPTIONS = ("max_tombstones", "write_lease", "partition_field", "row_key", "storage_partition_of")
+
+
+@dataclass(frozen=True)
+class Placement:
+    collection: str
+    form: Form
+    row_key: RowKey
+    max_tombstones: int
+    write_lease: float
+
+    @property
+    def id(self) -> str:
+        return log_id(self.collection, self.form.partition)
+
+    @property
+    def signature(self) -> list[Any]:
+        """What stored rows depend on. A function can only be told from another by its name."""
+        row_key = getattr(self.row_key, "__qualname__", type(self.row_key).__qualname__)
+        return [self.collection, self.form.scope, row_key]
+
+
+def place(
+    view: Definition,
+    settings: Settings,
+    row_key: RowKey = default_row_key,
+    storage_targets: StorageTargets | None = None,
+) -> Placement:
+    ask = storage_targets.get if isinstance(storage_targets, Mapping) else storage_targets
+    try:
+        options = dict((ask(view.target) if ask else None) or {})
+        partition = options.get("storage_partition_of", lambda same: same)(view.partition)
+    except Exception as error:
+        raise _unusable(view, repr(error)) from error
+    for name in options.keys() - _OPTIONS:
+        raise _unusable(view, f"{name!r} is not one of {', '.join(_OPTIONS)}")
+    field = options.get("partition_field") or view.partition_field or settings.partition_field
+    try:
+        form = Form(checked_partition(partition), checked_partition_field(field))
+    except StorageError as error:
+        raise _unusable(view, str(error).rstrip(".")) from None
+    max_tombstones = options.get("max_tombstones", settings.max_tombstones)
+    return Placement(
+        view.target,
+        form,
+        options.get("row_key", row_key),
+        max_tombstones if view.max_tombstones is None else view.max_tombstones,
+        options.get("write_lease", settings.write_lease),
+    )
+
+
+def _unusable(view: Definition, problem: str) -> ViewError:
+    return ViewError(
+        f"`storage_targets` failed for {view.target!r}: {problem}.",
+        "Correct it in the program that runs the daemon.",
+        code="hook_failed",
+    )
