@@ -1,0 +1,27 @@
+"""Keeps MongoDB collections equal to aggregation pipelines."""
+
+from materializer.client import Explanation, Outcome, Verification, Views, ViewStorage
+from materializer.clock import Clock
+from materializer.daemon import Materializer
+from materializer.errors import ConfigError, MaterializerError, ViewError
+from materializer.settings import Settings
+from materializer.targets.hints import ViewHint
+from materializer.views.status import Status
+from storage import Forbidden
+
+__all__ = [
+    "Clock",
+    "ConfigError",
+    "Explanation",
+    "Forbidden",
+    "Materializer",
+    "MaterializerError",
+    "Outcome",
+    "Settings",
+    "Status",
+    "Verification",
+    "ViewError",
+    "ViewHint",
+    "ViewStorage",
+    "Views",
+]

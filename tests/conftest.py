@@ -1,5 +1,6 @@
 """The server and the handles that most tests use."""
 
+import asyncio
 import uuid
 
 import pytest
@@ -7,6 +8,7 @@ from hypothesis import HealthCheck, settings
 from pymongo import AsyncMongoClient
 
 from materializer.local import ReplicaSet
+from tests.support.harness import Harness
 
 settings.register_profile(
     "repeatable",
@@ -16,11 +18,6 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("repeatable")
-
-
-def pytest_addoption(parser):
-    # pytest-asyncio warns when this has no value, and warnings are errors here.
-    parser.addini("asyncio_default_fixture_loop_scope", "the loop of async fixtures", default="function")
 
 
 @pytest.fixture(scope="session")
@@ -49,3 +46,12 @@ async def db(client):
     database = client[f"test_{uuid.uuid4().hex[:12]}"]
     yield database
     await client.drop_database(database)
+
+
+@pytest.fixture
+async def harness(uri, db):
+    """Stops its daemons afterwards, and fails the test if they leave a task behind."""
+    harness = Harness(uri, db)
+    yield harness
+    await harness.stop()
+    assert not [task for task in asyncio.all_tasks() if task.get_name().startswith("materializer")]

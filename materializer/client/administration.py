@@ -1,0 +1,49 @@
+"""Changing a view's target from outside the daemon. Each step also fences off a run in flight."""
+
+import secrets
+
+from materializer.client.view_storage import form_of
+from materializer.records import TARGETS
+from materializer.targets.generations import GENERATION
+from storage import DocumentStorage, Forbidden
+from storage.driver import Database, Document, bookkeeping, pause, resolved
+from storage.log import Log
+from storage.ownership import disown
+
+_TRIES = 5
+
+
+async def begin_epoch(db: Database, record: Document) -> None:
+    if record["form"] == "generations":
+        change = {"$set": {"epoch": secrets.token_hex(8)}}
+        await resolved(bookkeeping(db, TARGETS).update_one({"_id": record["_id"]}, change))
+        return
+    log = _log(db, record)
+    if head := (await log.state()).head:
+        await log.begin_epoch(head)
+
+
+async def purge(db: Database, record: Document) -> None:
+    """Of a view that has been deleted."""
+    name = record["owner"]
+    if record["form"] == "generations":
+        await resolved(
+            bookkeeping(db, TARGETS).delete_one({"_id": record["_id"], "owner": {"$in": [name, None]}})
+        )
+        rows = {**form_of(record).scope, GENERATION: {"$exists": True}}
+        await resolved(bookkeeping(db, record["target"]).delete_many(rows))
+        return
+    for tries_left in reversed(range(_TRIES)):
+        await disown(_log(db, record), name)
+        try:
+            await DocumentStorage(db, record["target"], partition=record["partition"]).clear()
+        except Forbidden:  # a daemon that had not yet heard of the deletion opened it again
+            if not tries_left:
+                raise
+            await pause(db, 0.2)
+        else:
+            return
+
+
+def _log(db: Database, record: Document) -> Log:
+    return Log(db, record["target"], record["partition"], partition_field=record["partition_field"])

@@ -1,0 +1,150 @@
+"""What the database says about views: definition, status, lease and heartbeat, read in one snapshot."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+
+from bson import Timestamp
+
+from materializer.errors import ViewError
+from materializer.records import DAEMONS, LEASES, STATUS, VIEWS
+from materializer.records.format import readable
+from materializer.records.heartbeats import ALIVE, behind_entry, vouched_time
+from materializer.views.definition import digest_of, name_of_id
+from materializer.views.status import Status
+from storage.driver import Database, Document, aggregate, bookkeeping, resolved
+
+
+@dataclass(frozen=True)
+class Report:
+    definition: Document
+    stored: Document
+    """The status document, which may be of an earlier definition, or empty."""
+    lease: Document | None
+    heartbeat: Document | None
+    """Of the lease's holder, alive or not."""
+
+    @property
+    def name(self) -> str:
+        return name_of_id(self.definition["_id"])
+
+    @property
+    def is_current(self) -> bool:
+        """Whether the status is about the present definition."""
+        return self.stored.get("definition") == digest_of(self.definition)
+
+    @property
+    def is_served(self) -> bool:
+        return bool(self.heartbeat and self.heartbeat["alive"])
+
+    @property
+    def time(self) -> Timestamp | None:
+        """The latest cut at which the rows are known to have been right."""
+        as_of: Timestamp | None = self.stored.get("as_of")
+        if (
+            as_of
+            and self.stored["state"] == "ok"
+            and self.lease
+            and self.heartbeat
+            and self._is_of_this_claim
+        ):
+            return max(as_of, vouched_time(self.lease, self.heartbeat) or as_of)
+        return as_of
+
+    def has_seen(self, time: Timestamp) -> bool:
+        """Whether the daemon, if there is one, knows of every definition written up to this time."""
+        return not self.is_served or bool(self.heartbeat and self.heartbeat["applied"] >= time)
+
+    def has_settled(self, time: Timestamp) -> bool:
+        """Whether its state takes account of everything up to this time."""
+        if not self.is_served or (self.stored.get("tried") or Timestamp(0, 0)) >= time:
+            return True
+        entry = behind_entry(self.name, self.heartbeat) if self.heartbeat else None
+        return self.has_seen(time) and self._is_of_this_claim and bool(entry and not entry["busy"])
+
+    def status(self) -> Status:
+        stored, state = self.stored, self.stored["state"] if self.is_current else "building"
+        if self.definition.get("paused") is True:
+            state = "paused"
+        elif not self.is_served:
+            state = "unserved"
+        shows_error = self.is_current and state != "paused"
+        return Status(
+            name=self.name,
+            state=state,
+            strategy=stored.get("strategy"),
+            reason=stored.get("reason"),
+            as_of=self.time,
+            rows=stored.get("rows", 0),
+            lag_seconds=self._lag(),
+            daemon=self.heartbeat["_id"] if self.heartbeat and self.is_served else None,
+            progress=stored.get("progress", 0.0) if state == "building" else None,
+            error=stored.get("error") if shows_error else None,
+            error_code=stored.get("error_code") if shows_error else None,
+            target=stored.get("target"),
+            partition=stored.get("partition"),
+            form=stored.get("form"),
+            inputs=tuple(stored.get("inputs", ())),
+        )
+
+    @property
+    def _is_of_this_claim(self) -> bool:
+        lease, heartbeat = self.lease, self.heartbeat
+        return bool(
+            lease
+            and heartbeat
+            and lease["term"] == self.stored.get("term")
+            and lease["claim"] <= heartbeat["claims"]
+        )
+
+    def _lag(self) -> float | None:
+        if self.heartbeat and self.is_served:
+            entry = behind_entry(self.name, self.heartbeat)
+            since, now = entry["since"] if entry else self.heartbeat["fresh_until"], self.heartbeat["now"]
+        else:
+            times = (self.time, self.lease and self.lease["progress"].get("time"))
+            latest = max((time for time in times if time), default=None)
+            since, now = latest and latest.as_datetime(), datetime.now(UTC)
+        return max(0.0, round((now - since).total_seconds(), 3)) if since else None
+
+
+async def read_reports(db: Database, names: Sequence[str] | None = None) -> dict[str, Report]:
+    """Of the named views that exist, or of all."""
+    which: list[Document] = [] if names is None else [{"$match": {"_id": {"$in": list(names)}}}]
+
+    def tagged(kind: str, *stages: Document) -> list[Document]:
+        return [*stages, {"$replaceWith": {"kind": kind, "document": "$$ROOT"}}]
+
+    def also(collection: str, *stages: Document) -> Document:
+        return {"$unionWith": {"coll": collection, "pipeline": tagged(collection, *stages)}}
+
+    daemons = also(DAEMONS, ALIVE, {"$set": {"now": "$$NOW"}}, {"$unset": "sessions"})
+    pipeline = [*tagged(VIEWS, *which), also(STATUS, *which), also(LEASES, *which), daemons]
+    found: dict[str, dict[str, Document]] = {kind: {} for kind in (VIEWS, STATUS, LEASES, DAEMONS)}
+    for entry in await aggregate(bookkeeping(db, VIEWS), pipeline, readConcern={"level": "snapshot"}):
+        document = entry["document"] if entry["kind"] == VIEWS else readable(entry["document"])
+        found[entry["kind"]][name_of_id(document["_id"])] = document
+    return {
+        name: Report(
+            definition,
+            found[STATUS].get(name, {}),
+            lease := found[LEASES].get(name),
+            found[DAEMONS].get(lease["holder"]) if lease else None,
+        )
+        for name, definition in sorted(found[VIEWS].items())
+    }
+
+
+async def read_report(db: Database, name: str) -> Report:
+    """A definition written a moment ago with w=1 may be in no snapshot yet, and is no less declared."""
+    if report := (await read_reports(db, [name])).get(name):
+        return report
+    if definition := await resolved(bookkeeping(db, VIEWS).find_one({"_id": {"$eq": name}})):
+        return Report(definition, {}, None, None)
+    raise unknown(name)
+
+
+def unknown(name: str) -> ViewError:
+    return ViewError(
+        f"There is no view {name!r}.", "`materializer status` lists the views.", code="unknown_view"
+    )

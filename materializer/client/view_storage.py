@@ -1,0 +1,110 @@
+"""Reading a view by its name, whatever its form."""
+
+from collections.abc import AsyncIterator, Iterable, Mapping
+from contextlib import asynccontextmanager
+from typing import Any, NoReturn
+
+from materializer.client.reports import read_report
+from materializer.records import TARGETS
+from materializer.targets.generations import GENERATION
+from storage import Forbidden, default_row_key
+from storage.driver import Database, Document, bookkeeping, find, resolved
+from storage.form import Form
+from storage.keys import RowKey
+from storage.log import NUMBERED
+from storage.query import Sort, sort_keys, within
+from storage.reader import reading_codec
+
+
+async def read_record(db: Database, name: str, session: Any = None) -> Document | None:
+    """The record of the view's target, or None until a daemon has opened it."""
+    records = bookkeeping(db, TARGETS)
+    record: Document | None = await resolved(records.find_one({"owner": {"$eq": name}}, session=session))
+    if record is None:
+        await read_report(db, name)
+    return record
+
+
+def form_of(record: Document) -> Form:
+    return Form(record["partition"], record["partition_field"] or "")
+
+
+def rows_filter(record: Document | None) -> Document:
+    if record is None:
+        return {GENERATION: 0}
+    generation = {GENERATION: record.get("current", 0)} if record["form"] == "generations" else {}
+    return {**form_of(record).scope, **generation}
+
+
+def value_of(record: Document, stored: Document, codec: Any) -> Document:
+    stored.pop(GENERATION, None)
+    return form_of(record).load(stored, codec)
+
+
+class ViewStorage:
+    """Read-only. Each read is one snapshot, so it sees one generation and never half a run of it."""
+
+    def __init__(self, db: Database, name: str, *, row_key: RowKey = default_row_key) -> None:
+        self._db = db
+        self._name = name
+        self._row_key = row_key
+        self._codec = reading_codec(db)
+
+    async def get(self, key: Any) -> Any:
+        return next(iter((await self.get_many([key])).values()), None)
+
+    async def get_many(self, keys: Iterable[Any]) -> dict[str, Any]:
+        wanted = [key if isinstance(key, str) else self._row_key(key) for key in keys]
+        found = dict(await self._read({"_key": {"$in": wanted}}, None, None))
+        return {key: found[key] for key in wanted if key in found}
+
+    async def find(
+        self, filter: Mapping[str, Any] | None = None, *, sort: Sort | None = None, limit: int | None = None
+    ) -> list[Any]:
+        """By default in the order of the view's last `$sort`, else by key."""
+        return [value for _, value in await self._read(filter, sort, limit)]
+
+    async def count(self, filter: Mapping[str, Any] | None = None) -> int:
+        async with self._snapshot() as (record, session):
+            if record is None:
+                return 0
+            rows = bookkeeping(self._db, record["target"])
+            return int(await resolved(rows.count_documents(_query(record, filter), session=session)))
+
+    async def set(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise Forbidden(
+            f"{self._name!r} is a view, which only the daemon writes. Write to its source instead."
+        )
+
+    set_many = delete = delete_many = clear = set
+
+    async def _read(
+        self, filter: Mapping[str, Any] | None, sort: Sort | None, limit: int | None
+    ) -> list[tuple[str, Document]]:
+        async with self._snapshot() as (record, session):
+            if record is None:
+                return []
+            keys = dict(sort_keys(sort, own_ids=_own_ids(record)) if sort else record.get("order", ()))
+            keys.setdefault("_key", 1)
+            rows = bookkeeping(self._db, record["target"]).with_options(codec_options=self._codec)
+            stored = await find(
+                rows, _query(record, filter), sort=list(keys.items()), limit=limit or 0, session=session
+            )
+            return [(document["_key"], value_of(record, document, self._codec)) for document in stored]
+
+    @asynccontextmanager
+    async def _snapshot(self) -> AsyncIterator[tuple[Document | None, Any]]:
+        session = await resolved(self._db.client.start_session(snapshot=True))
+        try:
+            yield await read_record(self._db, self._name, session), session
+        finally:
+            await resolved(session.end_session())
+
+
+def _own_ids(record: Document) -> bool:
+    return bool(record["form"] == "versioned" and record["partition"] is None)
+
+
+def _query(record: Document, filter: Mapping[str, Any] | None) -> Document:
+    rows = {**rows_filter(record), **(NUMBERED if record["form"] == "versioned" else {})}
+    return within(rows, filter, own_ids=_own_ids(record))

@@ -1,0 +1,183 @@
+"""`Views`: declaring, awaiting, inspecting and steering views."""
+
+import builtins
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, get_args
+
+import bson
+from bson import Timestamp
+from bson.errors import BSONError
+
+from materializer.catalog.collections import Catalog
+from materializer.catalog.server import check_syntax
+from materializer.client import administration
+from materializer.client.explain import Explanation, explain
+from materializer.client.reports import read_report, read_reports, unknown
+from materializer.client.verify import Verification, compare, snapshot_of
+from materializer.client.view_storage import read_record, rows_filter
+from materializer.client.waiting import Outcome, Patience, Until, Waiter
+from materializer.errors import ViewError
+from materializer.planner import Facts, Plan, make_plan
+from materializer.records import LEASES, TARGETS, VIEWS
+from materializer.views.definition import Definition
+from materializer.views.status import Status
+from storage.driver import CODEC, Database, Document, aggregate, bookkeeping, resolved
+from storage.form import DEFAULT_PARTITION_FIELD
+from storage.keys import canonical
+from storage.log import log_id
+
+Names = str | Iterable[str]
+
+
+class Views:
+    """`db` is a database of PyMongo's async client or of Motor. `partition_field` is the daemons' default."""
+
+    def __init__(self, db: Database, *, partition_field: str = DEFAULT_PARTITION_FIELD) -> None:
+        self._db = db
+        self._partition_field = partition_field
+        self._waiter = Waiter(db)
+
+    async def declare(self, definition: Mapping[str, Any]) -> None:
+        """Check the view, then store it in place of any with its name. `paused` stays if omitted."""
+        document = self._as_stored(definition)
+        view, _, _ = await self._plan(document)
+        await check_syntax(self._db, view)
+        # One atomic write, and no change event if nothing differs.
+        kept = {} if "paused" in document else {"paused": "$paused"}
+        replacement = [{"$replaceWith": {"$mergeObjects": [{"$literal": document}, kept]}}]
+        await resolved(bookkeeping(self._db, VIEWS).update_one({"_id": view.name}, replacement, upsert=True))
+
+    async def definition(self, name: str) -> Document:
+        return (await read_report(self._db, name)).definition
+
+    async def status(self, name: str) -> Status:
+        return (await read_report(self._db, name)).status()
+
+    async def list(self) -> builtins.list[Status]:
+        """The status of every view, by name."""
+        return [report.status() for report in (await read_reports(self._db)).values()]
+
+    async def wait(
+        self,
+        name: str,
+        *,
+        after: Timestamp | None = None,
+        timeout: float | None = None,
+        on_status: Callable[[Status], None] | None = None,
+    ) -> Status:
+        """Until the view holds every write acknowledged before this call, or up to the time `after`."""
+        return await self._waiter.wait(name, after, Patience(self._db, timeout), on_status)
+
+    async def refresh(
+        self, names: Names, *, until: Until = "all", timeout: float | None = None
+    ) -> builtins.list[Outcome]:
+        """Force reruns. `all` raises at the first failure, `settled` gives each outcome, `first` one."""
+        if until not in get_args(Until):
+            raise ValueError(f"`until` is 'all', 'settled' or 'first', not {until!r}.")
+        return await self._waiter.refresh(_several(names), until, Patience(self._db, timeout))
+
+    async def explain(self, view: str | Mapping[str, Any]) -> Explanation:
+        """Of a declared view, by name, or of a definition that need not be declared."""
+        if isinstance(view, str):
+            report = await read_report(self._db, view)
+            definition, plan, facts = await self._plan(
+                report.definition, report.stored if report.is_current else {}
+            )
+        else:
+            definition, plan, facts = await self._plan(self._as_stored(view))
+        await check_syntax(self._db, definition)
+        return await explain(self._db, definition.name, plan, facts)
+
+    async def verify(self, name: str, *, timeout: float | None = 60) -> Verification:
+        """Compare the rows with a fresh run of the pipeline at the same cluster time."""
+        patience = Patience(self._db, timeout)
+        while True:
+            status = await self._waiter.wait(name, None, patience, None)
+            report = await read_report(self._db, name)
+            found, stored_at = await snapshot_of(self._db, LEASES, {"_id": name})
+            progress = found[0]["progress"] if found else {}
+            if report.is_current and progress.get("time") and not (progress["torn"] or progress["build"]):
+                break
+            await patience.pause(name, report)
+        _, plan, _ = await self._plan(report.definition, report.stored)
+        as_of = progress["time"] if plan.periodic else max(progress["time"], status.as_of or progress["time"])
+        at = {"level": "snapshot", "atClusterTime": stored_at}
+        records = await aggregate(
+            bookkeeping(self._db, TARGETS), [{"$match": {"owner": name}}], readConcern=at
+        )
+        return await compare(self._db, name, plan, next(iter(records), None), as_of, stored_at)
+
+    async def preview(self, definition: Mapping[str, Any]) -> Verification:
+        """What declaring this would do to its target: rows `missing` are added, and `extra` ones removed."""
+        view, plan, _ = await self._plan(self._as_stored(definition))
+        found, now = await snapshot_of(self._db, TARGETS, {"_id": log_id(view.target, view.partition)})
+        field = view.partition_field or self._partition_field
+        unowned = {
+            "target": view.target,
+            "form": "versioned",
+            "partition": view.partition,
+            "partition_field": field,
+        }
+        return await compare(self._db, view.name, plan, next(iter(found), unowned), now, now)
+
+    async def filter(self, name: str) -> Document:
+        """The query filter for the view's present rows in its target."""
+        return rows_filter(await read_record(self._db, name))
+
+    async def pause(self, name: str) -> None:
+        await self._edit(name, {"$set": {"paused": True}})
+
+    async def resume(self, name: str) -> None:
+        await self._edit(name, {"$unset": {"paused": ""}})
+
+    async def remove(self, name: str, *, purge: bool = False) -> None:
+        """The rows stay where they are, unless `purge` tombstones them."""
+        record = await read_record(self._db, name)
+        if not (
+            await resolved(bookkeeping(self._db, VIEWS).delete_one({"_id": {"$eq": name}}))
+        ).deleted_count:
+            raise unknown(name)
+        if purge and record is not None:
+            await administration.purge(self._db, record)
+
+    async def reset(self, names: Names | None = None) -> None:
+        """Start a new epoch and a rebuild, so that every reader starts over. With no name, of all views."""
+        chosen = builtins.list(await read_reports(self._db)) if names is None else _several(names)
+        for name in chosen:
+            await read_report(self._db, name)
+        for name in chosen:
+            if record := await read_record(self._db, name):
+                await administration.begin_epoch(self._db, record)
+            await self._waiter.request_rerun(name)
+
+    async def _edit(self, name: str, change: Document) -> None:
+        views = bookkeeping(self._db, VIEWS)
+        if not (await resolved(views.update_one({"_id": {"$eq": name}}, change))).matched_count:
+            raise unknown(name)
+
+    async def _plan(
+        self, document: Document, status: Mapping[str, Any] | None = None
+    ) -> tuple[Definition, Plan, dict[str, Facts]]:
+        """With the view's `status`, as its daemon planned it."""
+        view, status = Definition.parse(document), status or {}
+        facts = await Catalog(self._db).facts_for(view)
+        field = view.partition_field or status.get("source_partition_field") or self._partition_field
+        return view, make_plan(view, facts, field, status.get("by_content", False)), facts
+
+    def _as_stored(self, definition: Mapping[str, Any]) -> Document:
+        """As the daemon will read it: through BSON, with the caller's own codec."""
+        if not isinstance(definition, Mapping):
+            raise ViewError("A view is a document with _id, source and pipeline.", "Pass one.")
+        fields = dict(definition)
+        if "partition" in fields:
+            fields["partition"] = canonical(fields["partition"])
+        try:
+            return bson.decode(bson.encode(fields, codec_options=self._db.codec_options), CODEC)
+        except (BSONError, ValueError, OverflowError, RecursionError) as error:
+            raise ViewError(
+                f"The view cannot be stored: {error!s:.300}.", "Use only values that BSON has."
+            ) from None
+
+
+def _several(names: Names) -> list[str]:
+    return [names] if isinstance(names, str) else list(names)

@@ -1,0 +1,207 @@
+"""Waiting until views hold what was written, or have been rerun."""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from bson import Timestamp
+from pymongo import ReturnDocument
+from pymongo.errors import OperationFailure, PyMongoError
+
+from materializer.client.reports import Report, read_report, read_reports, unknown
+from materializer.errors import ViewError
+from materializer.faults import UNAUTHORIZED, is_passing
+from materializer.records import NUDGE, REQUESTS, TICKS, VIEWS
+from materializer.views.definition import digest_of
+from materializer.views.status import Status
+from storage.driver import CODEC, Database, bookkeeping, pause, resolved
+
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.004, 0.2
+
+Until = Literal["all", "settled", "first"]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """How one view's refresh ended."""
+
+    name: str
+    status: Status | None
+    error: ViewError | None = None
+
+    @property
+    def ok(self) -> bool:
+        return self.error is None
+
+
+class Patience:
+    def __init__(self, db: Database, timeout: float | None) -> None:
+        self._db = db
+        self._timeout = timeout
+        self._deadline = math.inf if timeout is None else time.monotonic() + timeout
+        self._pause = _FIRST_PAUSE
+
+    async def pause(self, name: str, report: Report | None) -> None:
+        left = self._deadline - time.monotonic()
+        if left <= 0:
+            state = report.status().state if report else "out of reach"
+            step = (
+                "Start a daemon that serves its queue."
+                if state == "unserved"
+                else "See `materializer status`."
+            )
+            raise TimeoutError(
+                f"The view {name!r} did not catch up in {self._timeout:g} s; it is {state}. {step}"
+            )
+        await pause(self._db, min(self._pause, left))
+        self._pause = min(self._pause * 1.3, _LONGEST_PAUSE)
+
+
+class Waiter:
+    def __init__(self, db: Database) -> None:
+        self._db = db
+        self._may_write = True
+
+    async def wait(
+        self,
+        name: str,
+        after: Timestamp | None,
+        patience: Patience,
+        on_status: Callable[[Status], None] | None,
+    ) -> Status:
+        while True:
+            try:
+                return (await self._wait(name, after, patience, on_status, set())).status()
+            except PyMongoError as error:
+                if not is_passing(error):
+                    raise
+                await patience.pause(name, None)
+
+    async def refresh(self, names: Sequence[str], until: Until, patience: Patience) -> list[Outcome]:
+        asked: dict[str, Timestamp] = {}
+        outcomes: dict[str, Outcome] = {}
+        for name in dict.fromkeys(names):
+            try:
+                await read_report(self._db, name)
+                asked[name] = await self.request_rerun(name)
+            except ViewError as error:
+                outcomes[name] = Outcome(name, None, error)
+        await self._nudge()
+        while True:
+            waiting = [name for name in asked if name not in outcomes]
+            reports = await read_reports(self._db, waiting)
+            outcomes |= {
+                name: end for name in waiting if (end := _ended(name, reports.get(name), asked[name]))
+            }
+            for outcome in outcomes.values():
+                if until == "first":
+                    return [outcome]
+                if until == "all" and outcome.error:
+                    raise outcome.error
+            late = next((name for name in waiting if name not in outcomes), None)
+            if late is None:
+                return [outcomes[name] for name in names]
+            await patience.pause(late, reports.get(late))
+
+    async def request_rerun(self, name: str) -> Timestamp:
+        request = await resolved(
+            bookkeeping(self._db, REQUESTS).find_one_and_update(
+                {"_id": name},
+                {"$currentDate": {"at": {"$type": "timestamp"}}},
+                upsert=True,
+                return_document=ReturnDocument.AFTER,
+            )
+        )
+        at: Timestamp = request["at"]
+        return at
+
+    async def _wait(
+        self,
+        name: str,
+        after: Timestamp | None,
+        patience: Patience,
+        on_status: Callable[[Status], None] | None,
+        done: set[str],
+    ) -> Report:
+        """`done` has the views of the chain that have been waited for."""
+        done.add(name)
+        goal = wanted = after or await self._now()
+        await self._nudge()
+        rerun_requested, followed = False, set[str]()
+        while True:
+            report = await self._latest(name)
+            if on_status:
+                on_status(report.status())
+            if error := _error_of(report, wanted):
+                raise error
+            inputs = set(report.stored["inputs"]) - followed if report.is_current else set()
+            if inputs and report.stored["state"] != "cycle":
+                for upstream in sorted(inputs):
+                    if upstream not in done:
+                        await self._wait(upstream, goal, patience, on_status, done)
+                followed |= inputs
+                wanted = await self._now()  # later than the commits that brought the inputs up to date
+                await self._nudge()
+                continue
+            if report.is_current and report.stored["state"] == "ok":
+                if report.time is not None and report.time >= wanted and report.has_seen(wanted):
+                    return report
+                if report.stored["blind"] and self._may_write and not rerun_requested:
+                    rerun_requested = bool(await self.request_rerun(name))
+            await patience.pause(name, report)
+
+    async def _latest(self, name: str) -> Report:
+        """A snapshot may not have a definition that was just written with w=1, so read that apart."""
+        definition = await resolved(bookkeeping(self._db, VIEWS).find_one({"_id": {"$eq": name}}))
+        if definition is None:
+            raise unknown(name)
+        report = await read_report(self._db, name)
+        if digest_of(report.definition) == digest_of(definition):
+            return report
+        return Report(definition, report.stored, report.lease, report.heartbeat)
+
+    async def _now(self) -> Timestamp:
+        """Covers every acknowledged write, also with w=1, which a majority read would miss."""
+        hello = await resolved(self._db.command("hello", codec_options=CODEC))
+        now: Timestamp = (
+            hello["lastWrite"]["opTime"]["ts"] if "lastWrite" in hello else hello["operationTime"]
+        )
+        return now
+
+    async def _nudge(self) -> None:
+        """Makes daemons report at once. Without the right to write, waiting takes up to a tick longer."""
+        if not self._may_write:
+            return
+        try:
+            ticks = bookkeeping(self._db, TICKS)
+            await resolved(ticks.update_one({"_id": NUDGE}, {"$inc": {"count": 1}}, upsert=True))
+        except OperationFailure as error:
+            if error.code != UNAUTHORIZED:
+                raise
+            self._may_write = False
+
+
+def _error_of(report: Report, time: Timestamp) -> ViewError | None:
+    if report.definition.get("paused") is True:
+        return ViewError(f"The view {report.name!r} is paused.", "Resume it.", code="paused")
+    if report.is_current and "error" in report.stored and report.has_settled(time):
+        return _stored_error(report)
+    return None
+
+
+def _stored_error(report: Report) -> ViewError:
+    state = "in a cycle" if report.stored["state"] == "cycle" else "errored"
+    cause = f"The view {report.name!r} is {state}: {report.stored['error']}"
+    return ViewError(cause, code=report.stored["error_code"])
+
+
+def _ended(name: str, report: Report | None, asked: Timestamp) -> Outcome | None:
+    if report is None:
+        return Outcome(name, None, unknown(name))
+    answered = report.is_current and (report.stored["answered"] or Timestamp(0, 0)) >= asked
+    if answered and report.stored["state"] == "ok":
+        return Outcome(name, report.status())
+    error = _stored_error(report) if answered and "error" in report.stored else _error_of(report, asked)
+    return Outcome(name, report.status(), error) if error else None

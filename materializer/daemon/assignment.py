@@ -1,0 +1,50 @@
+"""Sharing the views out. Every daemon works out the same answer; leases keep it safe if they differ."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from hashlib import blake2b
+
+from materializer.views.dependencies import all_upstream
+
+
+def assign(
+    queues: Mapping[str, str | None],
+    upstream: Mapping[str, frozenset[str]],
+    daemons: Mapping[str, Sequence[str]],
+) -> dict[str, str]:
+    """Each view's daemon. `queues` has every view, with None where any daemon will do."""
+    by_queue: defaultdict[str | None, set[str]] = defaultdict(set)
+    for view, queue in queues.items():
+        by_queue[queue].add(view)
+    assigned: dict[str, str] = {}
+    for queue, views in by_queue.items():
+        serving = [daemon for daemon, served in daemons.items() if queue is None or queue in served]
+        if len(serving) == 1:
+            assigned |= dict.fromkeys(views, serving[0])
+        elif serving:
+            assigned |= _share(_families(views, upstream), serving)
+    return assigned
+
+
+def _families(views: set[str], upstream: Mapping[str, frozenset[str]]) -> list[list[str]]:
+    """A view with several inputs stays with them, so that it can see when they have all settled."""
+    family = {view: frozenset([view]) for view in views}
+    for view in views:
+        if len(upstream.get(view, ())) > 1:
+            joined = family[view].union(*(family[above] for above in all_upstream(upstream, view) & views))
+            family |= dict.fromkeys(joined, joined)
+    return sorted(map(sorted, set(family.values())), key=lambda members: (-len(members), members))
+
+
+def _share(families: list[list[str]], daemons: list[str]) -> dict[str, str]:
+    """Each goes to the daemon with room that it hashes best with, so few move when one comes or goes."""
+    even = sum(map(len, families)) // len(daemons)
+    load: Counter[str] = Counter()
+    assigned: dict[str, str] = {}
+    for members in families:
+        ranked = sorted(daemons, key=lambda daemon: blake2b(f"{daemon}/{members[0]}".encode()).digest())
+        with_room = (daemon for daemon in ranked if load[daemon] + len(members) <= even)
+        chosen = next(with_room, None) or min(ranked, key=load.__getitem__)
+        load[chosen] += len(members)
+        assigned |= dict.fromkeys(members, chosen)
+    return assigned

@@ -1,0 +1,249 @@
+"""Keeping the daemon's workers in step with the definitions, the catalog and the other daemons.
+
+One task applies all such news, so changes apply one at a time and in order, and one that arrives
+while definitions are being read applies after that read. A worker that a cut makes obsolete is
+stopped as the cut is delivered, before any run can use that cut.
+"""
+
+import asyncio
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import structlog
+from bson import Timestamp
+from pymongo.errors import PyMongoError
+
+from materializer.daemon.assignment import assign
+from materializer.daemon.catch_up import CatchUp
+from materializer.daemon.host import Host
+from materializer.daemon.registry import Registry, Spec
+from materializer.daemon.reporter import Reporter
+from materializer.daemon.router import Router
+from materializer.daemon.worker import Worker
+from materializer.faults import message_of
+from materializer.feed.cuts import Cut
+from materializer.records import DAEMONS, LEASES, NUDGE, REQUESTS, STATE, STATUS, TARGETS, TICKS, VIEWS
+from materializer.records.heartbeats import members
+from materializer.records.leases import release
+from materializer.targets.ownership import TARGET_TAKEN
+from materializer.views.definition import name_of_id
+from storage.driver import Document, bookkeeping, find
+from storage.log import LOGS, tombstones_of
+
+log = structlog.get_logger()
+
+_RETRY = 0.2
+_BOOKKEEPING = {VIEWS, STATUS, LEASES, REQUESTS, TARGETS, LOGS}
+
+
+@dataclass
+class News:
+    since: Timestamp | None = None
+    """The last cut that is wholly applied, if this is not empty."""
+    everything: bool = False
+    membership: bool = False
+    views: dict[str, Any] = field(default_factory=dict)
+    collections: set[str] = field(default_factory=set)
+    leases: set[Any] = field(default_factory=set)
+    requests: set[Any] = field(default_factory=set)
+
+    def concerns(self, spec: Spec) -> bool:
+        return self.everything or spec.name in self.views or bool(self.collections & spec.facts.keys())
+
+
+class Coordinator:
+    def __init__(self, host: Host, died: Callable[["asyncio.Task[None]"], None]) -> None:
+        self.workers: dict[str, Worker] = {}
+        self.tasks: dict[Worker, asyncio.Task[None]] = {}
+        self.catch_up = CatchUp(host)
+        self.reporter = Reporter(host, self.workers, self.applied, self.saw_members)
+        self.ready = asyncio.Event()
+        self._host, self._died, self._db = host, died, host.feed.db
+        self._registry = Registry(self._db, host.settings, host.place)
+        self._router = Router(self._db, host.settings.partition_field)
+        self._news, self._applying = News(host.feed.cut, everything=True), News()
+        self._wake = asyncio.Event()
+        self._daemons: dict[str, list[str]] = {}
+        self._leased: set[str] = set()
+        self._requests: dict[str, Timestamp] = {}
+        self._distrusted: set[str] = set()
+        self._reassign = self._closing = False
+
+    @property
+    def specs(self) -> Mapping[str, Spec]:
+        return self._registry.specs
+
+    def applied(self) -> Timestamp:
+        return self._applying.since or self._news.since or self._host.feed.cut
+
+    def report(self, worker: Worker, *, at_once: bool) -> None:
+        self.reporter.note(worker, at_once=at_once)
+
+    def saw_members(self, found: list[Document]) -> None:
+        daemons = {member["_id"]: member["queues"] for member in found if member["alive"]}
+        daemons[self._host.id] = list(self._host.settings.served_queues)
+        if daemons != self._daemons:
+            self._daemons, self._reassign = daemons, True
+            self._wake.set()
+
+    async def deliver(self, cut: Cut) -> None:
+        deliveries = await self._router.route(cut)
+        # Nothing below may suspend: workers must get all of a cut at the moment that it becomes the feed's.
+        for to, collection, ids, rerun in deliveries:
+            to.receive(cut, collection, ids, rerun)
+        if ticks := cut.control.pop(TICKS, None):
+            self.reporter.ticked(nudged=NUDGE in ticks)
+        if cut.control or cut.redefined or cut.gap:
+            self._note(cut)
+
+    async def serve(self) -> None:
+        await self._host.feed.fresh_cut()  # the stream is open before anything that it guards is read
+        while True:
+            self._wake.clear()
+            self._applying, self._news = self._news, News()
+            await self._apply_until_done(self._applying)
+            began = time.monotonic()
+            self._reconcile()
+            if self._applying.since is not None:
+                self.reporter.soon()
+            self._applying = News()
+            self.ready.set()
+            await asyncio.sleep(time.monotonic() - began)  # a stream of declarations must leave time for runs
+            await self._wake.wait()
+
+    def close(self) -> None:
+        self._closing = True
+        for worker in self.workers.values():
+            worker.retire(abort=False)
+
+    def _note(self, cut: Cut) -> None:
+        news = self._news
+        news.since = news.since or cut.previous
+        news.everything |= cut.gap or bool(cut.removed & _BOOKKEEPING)
+        news.membership |= DAEMONS in cut.control
+        news.views |= {name_of_id(view_id): view_id for view_id in cut.control.get(VIEWS, ())}
+        news.collections |= cut.redefined
+        news.leases.update(filter(_is_name, cut.control.get(LEASES, ())))
+        news.requests.update(filter(_is_name, cut.control.get(REQUESTS, ())))
+        if cut.gap:
+            self._distrusted |= self.workers.keys()
+        edited = (self.workers[name] for name in news.views if name in self.workers)
+        for worker in list(self.workers.values() if news.everything or cut.redefined else edited):
+            if news.concerns(worker.spec) or _writes_to(worker, cut.removed):
+                self._retire(worker, abort=True)
+        self._wake.set()
+
+    async def _apply_until_done(self, news: News) -> None:
+        while True:
+            try:
+                return await self._apply(news)
+            except PyMongoError as error:
+                log.warning("reading_definitions_failed", error=message_of(error))
+                await asyncio.sleep(_RETRY)
+
+    async def _apply(self, news: News) -> None:
+        if news.everything:
+            await self._registry.reload()
+            self._leased, self._requests = set(), {}
+        elif news.views or news.collections:
+            await self._registry.update(list(news.views.values()), news.collections)
+        if news.everything or news.membership:
+            self.saw_members(await members(self._db))
+        if news.everything or news.leases:
+            await self._read_leases(None if news.everything else news.leases)
+        if news.everything or news.requests:
+            which = {} if news.everything else {"_id": {"$in": list(news.requests)}}
+            for request in await find(bookkeeping(self._db, REQUESTS), which):
+                self._requests[request["_id"]] = request["at"]
+                if (worker := self.workers.get(request["_id"])) and worker.upkeep:
+                    worker.upkeep.ask(request["at"])
+                    worker.wake()
+        self._reassign |= news.everything or bool(news.views or news.collections)
+
+    async def _read_leases(self, names: set[str] | None) -> None:
+        which = {} if names is None else {"_id": {"$in": list(names)}}
+        leases = await find(bookkeeping(self._db, LEASES), which, projection={"holder": 1, "term": 1})
+        found = {lease["_id"]: lease for lease in leases}
+        for name in names or list(found):
+            lease = found.get(name)
+            self._reassign |= name not in self.specs
+            (self._leased.add if lease else self._leased.discard)(name)
+            if worker := self.workers.get(name):
+                worker.saw_lease(lease)
+            elif lease and lease["holder"] == self._host.id:  # a claim that landed after its worker had gone
+                await release(self._db, name, self._host.id, None, None)
+
+    def _reconcile(self) -> None:
+        if self._closing or not self._reassign:
+            return
+        self._reassign = False
+        settings, upstream = self._host.settings, self._registry.upstream
+        queues: dict[str, str | None] = dict.fromkeys(self._leased)
+        for name, spec in self.specs.items():
+            queues[name] = (spec.declared and spec.declared.queue) or settings.default_queue
+        mine = {
+            name
+            for name, daemon in assign(queues, upstream, self._daemons).items()
+            if daemon == self._host.id
+        }
+        for name, worker in list(self.workers.items()):
+            if name in self.specs and worker.spec is not self.specs[name]:
+                self._retire(worker, abort=True)
+            elif name not in mine:
+                self._retire(worker, abort=False)
+        for name in mine:
+            spec, old = self.specs.get(name) or Spec(name), self.workers.get(name)
+            if (old is None or old.retiring) and not self._news.concerns(spec):
+                self._start(spec, old)
+            if name in self.workers:
+                self._update(self.workers[name], upstream.get(name, frozenset()))
+        self._host.feed.watch(*self._router.collections)
+
+    def _start(self, spec: Spec, predecessor: Worker | None) -> None:
+        worker = self.workers[spec.name] = Worker(self._host, spec, self)
+        if worker.upkeep is not None:
+            self._router.add(worker)
+            worker.upkeep.ask(self._requests.get(spec.name))
+            if spec.name in self._distrusted:
+                worker.upkeep.distrust()
+        self._distrusted.discard(spec.name)
+        before = self.tasks.get(predecessor) if predecessor else None
+        task = self.tasks[worker] = asyncio.create_task(worker.live(before), name=f"materializer {spec.name}")
+        task.add_done_callback(lambda _: self._ended(worker))
+
+    def _update(self, worker: Worker, inputs: frozenset[str]) -> None:
+        if worker.standing.inputs != inputs:
+            worker.standing.inputs = inputs
+            self.report(worker, at_once=True)
+        if worker.upkeep is not None and worker.standing.error is not None:
+            worker.upkeep.retry(TARGET_TAKEN)
+            worker.wake()
+
+    def _retire(self, worker: Worker, *, abort: bool) -> None:
+        worker.retire(abort=abort)
+        if abort:
+            self._router.remove(worker)
+
+    def _ended(self, worker: Worker) -> None:
+        task, name = self.tasks.pop(worker), worker.spec.name
+        self._router.remove(worker)
+        if self.workers.get(name) is worker:
+            del self.workers[name]
+            self._host.metrics.forget(name)
+        if not task.cancelled() and task.exception():
+            self._died(task)
+
+
+def _is_name(value: object) -> bool:
+    return isinstance(value, str)
+
+
+def _writes_to(worker: Worker, collections: set[str]) -> bool:
+    declared = worker.spec.declared
+    if declared is None or not collections:
+        return False
+    stores_groups = worker.lease is not None and worker.lease.progress.state is not None
+    dropped_groups = stores_groups and any(name.startswith(STATE) for name in collections)
+    return dropped_groups or bool(collections & {declared.target, tombstones_of(declared.target)})

@@ -1,0 +1,55 @@
+"""What the workers of one daemon share."""
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass, field
+from typing import Any
+
+import structlog
+from pymongo.errors import PyMongoError
+
+from materializer.clock import Clock
+from materializer.daemon.metrics import Metrics
+from materializer.daemon.slots import Slots
+from materializer.faults import message_of
+from materializer.feed.feed import Feed
+from materializer.settings import Settings
+from materializer.targets.generations import GenerationOptions
+from materializer.targets.placement import Placement
+from materializer.views.definition import Definition
+from storage.driver import Database
+
+log = structlog.get_logger()
+
+OPENING = 8
+"""How many views may be claiming or opening at once."""
+
+
+@dataclass
+class Host:
+    id: str
+    settings: Settings
+    clock: Clock
+    db: Database
+    """For runs. The feed has a connection pool of its own, so that runs cannot starve it."""
+    feed: Feed
+    slots: Slots
+    metrics: Metrics
+    place: Callable[[Definition], Placement]
+    generations: GenerationOptions
+    claims: int = 0
+    opening: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(OPENING))
+    tidying: set["asyncio.Task[None]"] = field(default_factory=set)
+
+    def tidy(self, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        """Delete in the background what nothing refers to. If that fails, the next rebuild does it."""
+
+        async def attempt() -> None:
+            try:
+                await work()
+            except PyMongoError as error:
+                log.warning("cleanup_failed", error=message_of(error))
+
+        task = asyncio.create_task(attempt(), name="materializer tidy")
+        self.tidying.add(task)
+        task.add_done_callback(self.tidying.discard)

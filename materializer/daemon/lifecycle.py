@@ -1,0 +1,222 @@
+"""Starting, supervising and stopping a daemon."""
+
+import asyncio
+import os
+import secrets
+import socket
+import time
+from collections.abc import Callable, Mapping
+from contextlib import AsyncExitStack, suppress
+from functools import partial
+from typing import Any, Self
+
+import structlog
+from prometheus_client import CollectorRegistry
+from pymongo.errors import PyMongoError
+
+from materializer.catalog.server import connect, connection_fault, inspect_server
+from materializer.clock import Clock
+from materializer.daemon.coordinator import Coordinator
+from materializer.daemon.host import OPENING, Host
+from materializer.daemon.metrics import Metrics
+from materializer.daemon.slots import Slots
+from materializer.errors import MaterializerError
+from materializer.faults import is_passing
+from materializer.feed.feed import Feed
+from materializer.feed.stream import Filter
+from materializer.records import DAEMONS, TICKS
+from materializer.records.heartbeats import period_of
+from materializer.settings import Settings
+from materializer.targets.generations import GenerationOptions
+from materializer.targets.hints import Hints, ViewHint
+from materializer.targets.placement import StorageTargets, place
+from materializer.tasks import cancel, first_of
+from storage import default_row_key
+from storage.driver import Database, bookkeeping
+from storage.keys import RowKey
+
+log = structlog.get_logger()
+
+_CONTROL_CONNECTIONS = 8
+_CONTROL_TIMEOUT_MS = 15_000
+_FORGET_AFTER = 86_400
+"""Seconds after which the heartbeat and the tick of a dead daemon are deleted."""
+_DRAINING = 0.7
+"""The share of `close_timeout` that runs in flight get; the rest is for releasing and closing."""
+
+
+class Materializer:
+    """The daemon. Use it as an async context manager, or with `start` and `close`."""
+
+    def __init__(
+        self,
+        settings: Settings | None = None,
+        *,
+        publish: Callable[[ViewHint], Any] | None = None,
+        hint_topic: str | Callable[[str, Any], str] | None = None,
+        row_id_of: Callable[[Mapping[str, Any]], Any] | None = None,
+        target_id: Callable[[str, Any, int], Any] | None = None,
+        storage_targets: StorageTargets | None = None,
+        row_key: RowKey = default_row_key,
+        clock: Clock | None = None,
+    ) -> None:
+        self.settings = settings or Settings()
+        self.id = f"{socket.gethostname()}-{os.getpid()}-{secrets.token_hex(3)}"
+        self._clock = clock or Clock()
+        self._place = partial(place, settings=self.settings, row_key=row_key, storage_targets=storage_targets)
+        hints = Hints(publish, hint_topic, row_id_of)
+        self._generations = GenerationOptions(self._clock, self.settings.generation_grace, hints, target_id)
+        self._clients = AsyncExitStack()
+        self._tasks: list[asyncio.Task[None]] = []
+        self._running: tuple[Host, Coordinator] | None = None
+        self._closing: asyncio.Task[None] | None = None
+        self._closed = asyncio.Event()
+        self._failure: BaseException | None = None
+        self._metrics = Metrics(
+            lambda: self._running[1].reporter.readings() if self._running else (),
+            lambda: self._running[0].feed.reconnects if self._running else 0,
+        )
+
+    @property
+    def healthy(self) -> bool:
+        """Whether it is running and its own ticks are coming back."""
+        if self._running is None or self._closing is not None:
+            return False
+        feed = self._running[0].feed
+        return time.monotonic() - feed.heard < max(self.settings.lease / 2, 15 if feed.sharded else 1)
+
+    @property
+    def metrics(self) -> CollectorRegistry:
+        return self._metrics.registry
+
+    async def __aenter__(self) -> Self:
+        await self.start()
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self.close()
+
+    async def start(self) -> None:
+        """Returns once the stream is open and the definitions have been read."""
+        if self._running or self._closing:
+            raise MaterializerError("This daemon has been started before.", "Make a new Materializer.")
+        try:
+            coordinator = await self._assemble()
+            await first_of(coordinator.ready.wait(), self._closed.wait())
+        except BaseException as error:
+            await self.close()
+            if isinstance(error, PyMongoError):
+                raise connection_fault(error) from None
+            raise
+        self._raise_failure()
+
+    async def wait_closed(self) -> None:
+        """Returns when the daemon has stopped, and raises if a fault stopped it."""
+        await self._closed.wait()
+        self._raise_failure()
+
+    async def close(self) -> None:
+        """Take no new run, let those in flight commit and release the views, all within `close_timeout`."""
+        await asyncio.shield(self._begin_closing())
+        self._raise_failure()
+
+    async def _assemble(self) -> Coordinator:
+        settings = self.settings
+        control = await self._connect(maxPoolSize=_CONTROL_CONNECTIONS, socketTimeoutMS=_CONTROL_TIMEOUT_MS)
+        db = await self._connect(maxPoolSize=2 * settings.concurrency + OPENING)
+        server = await inspect_server(control)
+        slots = Slots(
+            [db.client.start_session(causal_consistency=False) for _ in range(settings.concurrency)]
+        )
+        feed = Feed(
+            control,
+            Filter(self.id, tuple(session["id"] for session in slots.session_ids)),
+            lambda cut: coordinator.deliver(cut),
+            sharded=server.sharded,
+            max_ids=settings.max_pending_ids,
+            period=period_of(settings.lease),
+        )
+        host = Host(
+            self.id, settings, self._clock, db, feed, slots, self._metrics, self._place, self._generations
+        )
+        deadline = time.monotonic() + settings.connect_timeout
+        while True:
+            try:
+                await bookkeeping(control, DAEMONS).create_index("expires", expireAfterSeconds=_FORGET_AFTER)
+                await bookkeeping(control, TICKS).create_index("at", expireAfterSeconds=_FORGET_AFTER)
+                await feed.start()
+                coordinator = Coordinator(host, self._died)
+                await coordinator.reporter.report()
+                break
+            except PyMongoError as error:
+                if not is_passing(error) or time.monotonic() > deadline:
+                    raise
+                await asyncio.sleep(0.2)
+        if self._closing is None:
+            self._running = host, coordinator
+            duties = (coordinator.serve, coordinator.catch_up.serve, coordinator.reporter.serve)
+            for duty in (feed.follow, feed.keep_ticking, *duties):
+                self._tasks.append(asyncio.create_task(duty(), name=f"materializer {duty.__qualname__}"))
+                self._tasks[-1].add_done_callback(self._died)
+            log.info("daemon_started", daemon=self.id, database=db.name, queues=list(settings.served_queues))
+        return coordinator
+
+    async def _connect(self, **options: Any) -> Database:
+        if "appname=" not in self.settings.uri.lower():
+            options["appname"] = "materializer"
+        db = connect(self.settings, **options)
+        self._clients.push_async_callback(db.client.close)
+        return db
+
+    def _died(self, task: "asyncio.Task[None]") -> None:
+        if not task.cancelled() and self._failure is None:
+            self._failure = task.exception() or RuntimeError("it returned")
+            log.error("task_died", task=task.get_name(), exc_info=self._failure)
+            self._begin_closing()
+
+    def _raise_failure(self) -> None:
+        if isinstance(self._failure, PyMongoError):
+            raise connection_fault(self._failure) from None
+        if self._failure is not None:
+            cause = f"The daemon stopped because one of its tasks failed: {self._failure!r}."
+            raise MaterializerError(cause, "Start it again, and report this with its log.") from self._failure
+
+    def _begin_closing(self) -> "asyncio.Task[None]":
+        if self._closing is None:
+            if self._running:
+                self._running[1].close()
+            self._closing = asyncio.create_task(self._close(), name="materializer close")
+        return self._closing
+
+    async def _close(self) -> None:
+        deadline = asyncio.get_running_loop().time() + self.settings.close_timeout
+        try:
+            if self._running:
+                await self._wind_down(*self._running, deadline)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(max(deadline - asyncio.get_running_loop().time(), 0.5)):
+                    await self._clients.aclose()
+        finally:
+            self._closed.set()
+
+    async def _wind_down(self, host: Host, coordinator: Coordinator, deadline: float) -> None:
+        try:
+            with suppress(TimeoutError, PyMongoError):
+                async with asyncio.timeout_at(deadline):
+                    await self._hand_over(host, coordinator)
+        finally:
+            await cancel([*self._tasks, *coordinator.tasks.values(), *host.tidying])
+            coordinator.reporter.stop_timer()
+        log.info("daemon_stopped", daemon=self.id)
+
+    async def _hand_over(self, host: Host, coordinator: Coordinator) -> None:
+        if coordinator.tasks and self._failure is None:
+            await asyncio.wait(coordinator.tasks.values(), timeout=_DRAINING * self.settings.close_timeout)
+        for worker in coordinator.tasks:
+            worker.retire(abort=True)
+        if coordinator.tasks:
+            await asyncio.wait(coordinator.tasks.values())
+        await cancel(self._tasks)
+        await coordinator.reporter.report()
+        await bookkeeping(host.feed.db, DAEMONS).delete_one({"_id": self.id})
+        await bookkeeping(host.feed.db, TICKS).delete_one({"_id": self.id})

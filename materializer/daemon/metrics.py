@@ -1,0 +1,64 @@
+"""One daemon's Prometheus metrics."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from typing import NamedTuple
+
+from prometheus_client import CollectorRegistry, Counter, Histogram
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+_STATES = ("building", "ok", "errored", "cycle", "paused")
+_SECONDS = (0.005, 0.02, 0.1, 0.5, 2, 10, 60, 300)
+
+
+class Reading(NamedTuple):
+    view: str
+    state: str
+    rows: int
+    lag: float
+
+
+class Metrics(Collector):
+    def __init__(self, readings: Callable[[], Iterable[Reading]], reconnects: Callable[[], int]) -> None:
+        self.registry = CollectorRegistry()
+        self._readings = readings
+        self._reconnects = reconnects
+        self.runs = self._counter("runs", "Committed runs, by the strategy that each used.", "strategy")
+        self.fallbacks = self._counter("fallbacks", "Rebuilds of an incremental view.", "reason")
+        self.conflicts = self._counter("conflicts", "Write conflicts that a commit met.")
+        self.failures = self._counter("failures", "Runs that ended in an error of the view.", "code")
+        self.duration = Histogram(
+            "materializer_run_seconds",
+            "How long runs took.",
+            ["view"],
+            buckets=_SECONDS,
+            registry=self.registry,
+        )
+        self.registry.register(self)
+
+    def forget(self, view: str) -> None:
+        for metric in (self.runs, self.fallbacks, self.conflicts, self.failures, self.duration):
+            with suppress(KeyError):
+                metric.remove_by_labels({"view": view})
+
+    def collect(self) -> Iterator[Metric]:
+        lag = GaugeMetricFamily(
+            "materializer_view_lag_seconds", "How far the view is behind.", labels=["view"]
+        )
+        rows = GaugeMetricFamily("materializer_view_rows", "Rows in the view.", labels=["view"])
+        state = GaugeMetricFamily(
+            "materializer_view_state", "1 for the view's state.", labels=["view", "state"]
+        )
+        for reading in self._readings():
+            lag.add_metric([reading.view], reading.lag)
+            rows.add_metric([reading.view], reading.rows)
+            for name in _STATES:
+                state.add_metric([reading.view, name], name == reading.state)
+        yield from (lag, rows, state)
+        yield CounterMetricFamily(
+            "materializer_stream_reconnects", "Times the stream broke.", self._reconnects()
+        )
+
+    def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
+        return Counter(f"materializer_{name}", meaning, ["view", *labels], registry=self.registry)

@@ -1,0 +1,71 @@
+"""Cutting a build into ranges of `_id` that each end well within the snapshot window."""
+
+import time
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+from materializer.feed.snapshots import Snapshot, collect
+from materializer.planner import Plan
+from materializer.strategies.run import Span
+from materializer.strategies.state import GroupStore
+from storage.driver import Database
+
+_STEP_SECONDS = 30.0
+_SHRINK = 4
+
+
+class Pace:
+    """Asking the server for its window takes more than `readWrite`, so this learns from overrunning it."""
+
+    def __init__(self, largest: int) -> None:
+        self.limit = self.size = largest
+        self._largest = largest
+        self._budget = _STEP_SECONDS
+        self._steps: deque[tuple[int, float]] = deque(maxlen=2)
+        """Sizes and starts. A step reads at the cut of the one before, so both must fit in the window."""
+
+    def begin(self, documents: int) -> None:
+        self._steps.append((documents, time.monotonic()))
+
+    def stepped(self, fill: float) -> None:
+        """`fill` is the share of one transaction that the step's rows took, if that should bound it."""
+        documents, began = self._steps[-1]
+        growth = min(self._budget / max(time.monotonic() - began, 1e-3), 1 / max(fill, 1e-3), _SHRINK)
+        self.size = max(1, min(self._largest, int(documents * growth)))
+
+    def caught_up(self) -> None:
+        self._steps.clear()
+
+    def overran(self) -> bool:
+        """Take smaller steps if the last ones were to blame. False if they cannot get smaller."""
+        if not self._steps:
+            return True
+        documents = max(size for size, _ in self._steps)
+        self._budget = min(self._budget, time.monotonic() - self._steps[0][1]) / _SHRINK
+        self.limit = self.size = max(1, documents // _SHRINK)
+        self._steps.clear()
+        return documents > 1
+
+
+async def source_size(db: Database, plan: Plan, at_most: int) -> int:
+    """Roughly. A partition is counted only up to `at_most`; past that, the whole collection stands in."""
+    whole = int(await db[plan.source].estimated_document_count())
+    if not plan.scope or whole <= at_most:
+        return whole
+    counted = int(await db[plan.source].count_documents(plan.scope, limit=at_most + 1))
+    return whole if counted > at_most else counted
+
+
+async def source_range(snapshot: Snapshot, plan: Plan, after: Sequence[Any], size: int) -> Span:
+    """The last range is open, so that it has the documents that are inserted later."""
+    stages = [*Span(after).stages, {"$sort": {"_id": 1}}, *_nth(size)]
+    return Span(after, [last["_id"] for last in await snapshot.read(plan.source, stages, plan.collation)])
+
+
+async def group_range(store: GroupStore, after: Sequence[Any], size: int) -> Span:
+    return Span(after, [last["_id"] for last in await collect(store.between(after, (), *_nth(size)))])
+
+
+def _nth(number: int) -> list[dict[str, Any]]:
+    return [{"$project": {"_id": 1}}, {"$skip": number - 1}, {"$limit": 1}]

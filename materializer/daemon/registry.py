@@ -1,0 +1,146 @@
+"""Every view of the database, planned, and how they depend on each other."""
+
+import asyncio
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+
+import structlog
+
+from materializer.catalog.collections import Catalog
+from materializer.errors import ViewError
+from materializer.planner import Facts, Plan, make_plan
+from materializer.records import VIEWS
+from materializer.settings import Settings
+from materializer.targets.placement import Placement
+from materializer.views.definition import Declared, Definition, name_of_id
+from materializer.views.dependencies import Footprint, cycles, upstream_views
+from storage.driver import Database, bookkeeping, find
+
+log = structlog.get_logger()
+
+
+@dataclass(frozen=True)
+class Spec:
+    """A worker lasts as long as its spec is this very object."""
+
+    name: str
+    declared: Declared | None = None
+    """None for a view that was removed and has left something to clean up."""
+    planned: Plan | None = None
+    placement: Placement | None = None
+    facts: Mapping[str, Facts] = field(default_factory=dict)
+    problem: ViewError | None = None
+
+    @property
+    def view(self) -> Definition:
+        assert self.declared is not None and isinstance(self.declared.definition, Definition)
+        return self.declared.definition
+
+    @property
+    def plan(self) -> Plan:
+        assert self.planned is not None
+        return self.planned
+
+    @property
+    def paused(self) -> bool:
+        definition = self.declared and self.declared.definition
+        return isinstance(definition, Definition) and definition.paused
+
+    @property
+    def runs(self) -> bool:
+        return self.planned is not None and self.problem is None and not self.paused
+
+
+class Registry:
+    def __init__(self, db: Database, settings: Settings, place: Callable[[Definition], Placement]) -> None:
+        self.specs: dict[str, Spec] = {}
+        self.upstream: dict[str, frozenset[str]] = {}
+        self._db = db
+        self._settings = settings
+        self._place = place
+        self._catalog = Catalog(db)
+        self._alone: dict[str, Spec] = {}
+        """Each view as it would be if there were no others."""
+
+    async def reload(self) -> None:
+        self._catalog = Catalog(self._db)
+        documents = await find(bookkeeping(self._db, VIEWS), {})
+        declared = await asyncio.to_thread(lambda: list(map(Declared.of, documents)))
+        self._alone = {view.name: await self._plan(view) for view in declared}
+        self._relate()
+
+    async def update(self, view_ids: list[object], collections: set[str]) -> None:
+        """Read these definitions again, and plan again the views that read these collections."""
+        self._catalog.forget(collections)
+        stale = {name: spec.declared for name, spec in self._alone.items() if collections & spec.facts.keys()}
+        if view_ids:
+            documents = await find(bookkeeping(self._db, VIEWS), {"_id": {"$in": view_ids}})
+            stale |= dict.fromkeys(map(name_of_id, view_ids))
+            # In a thread, as parsing a long pipeline given as text can take seconds.
+            stale |= await asyncio.to_thread(
+                lambda: {view.name: view for view in map(Declared.of, documents)}
+            )
+        for name, declared in stale.items():
+            if declared is None:
+                self._alone.pop(name, None)
+            else:
+                self._alone[name] = await self._plan(declared)
+        if stale:
+            self._relate()
+
+    async def _plan(self, declared: Declared) -> Spec:
+        spec, view = Spec(declared.name, declared), declared.definition
+        if isinstance(view, ViewError):
+            return replace(spec, problem=view)
+        spec = replace(spec, facts=await self._catalog.facts_for(view))
+        try:
+            plan = make_plan(view, spec.facts, view.partition_field or self._settings.partition_field)
+            return replace(spec, planned=plan, placement=self._place(view))
+        except ViewError as error:
+            return replace(spec, problem=error)
+        except Exception as error:  # one odd pipeline must not stop the other views
+            log.exception("planning_failed", view=spec.name)
+            cause = f"The pipeline could not be planned: {error!r}."
+            return replace(
+                spec, problem=ViewError(cause, "Check that it runs in mongosh.", code="internal_error")
+            )
+
+    def _relate(self) -> None:
+        self.upstream = upstream_views({name: _footprint(spec) for name, spec in self._alone.items()})
+        circles = cycles(self.upstream)
+        specs = {}
+        for name, spec in self._alone.items():
+            problem = _in_cycle(circles[name]) if name in circles else self._unreadable(self.upstream[name])
+            old = self.specs.get(name)
+            if problem is None or spec.problem is not None:
+                specs[name] = spec
+            elif old and old.facts is spec.facts and str(old.problem) == str(problem):
+                specs[name] = old
+            else:
+                specs[name] = replace(spec, problem=problem)
+        self.specs = specs
+
+    def _unreadable(self, inputs: Iterable[str]) -> ViewError | None:
+        for name in sorted(inputs):
+            if self._alone[name].planned and self._alone[name].view.form == "generations":
+                return ViewError(
+                    f"It reads the target of {name!r}, whose form is 'generations'.",
+                    "Change that view's form to 'versioned'.",
+                    code="refused",
+                )
+        return None
+
+
+def _footprint(spec: Spec) -> Footprint:
+    assert spec.declared is not None
+    if spec.planned is None or spec.placement is None:
+        return Footprint(spec.declared.target, spec.declared.partition, {})
+    reads = {name: spec.view.partition if read.confined else None for name, read in spec.plan.inputs.items()}
+    return Footprint(spec.view.target, spec.placement.form.partition, reads)
+
+
+def _in_cycle(members: tuple[str, ...]) -> ViewError:
+    if len(members) == 1:
+        return ViewError("The view reads its own target.", "Give it another `target`.", code="cycle")
+    cause = f"The views {', '.join(map(repr, members))} read each other's targets."
+    return ViewError(cause, "Change one of them so that the circle opens.", code="cycle")

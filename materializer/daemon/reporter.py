@@ -1,0 +1,130 @@
+"""Writing the statuses that changed, and then the heartbeat. Neither is on the path of a run."""
+
+import asyncio
+import time
+from collections.abc import Callable, Iterator, Mapping
+from datetime import timedelta
+
+import structlog
+from bson import Timestamp
+from pymongo import ReplaceOne
+from pymongo.errors import BulkWriteError, PyMongoError
+
+from materializer.daemon.host import Host
+from materializer.daemon.metrics import Reading
+from materializer.daemon.worker import Worker
+from materializer.faults import message_of
+from materializer.records import STATUS
+from materializer.records.heartbeats import beat, members, period_of
+from materializer.tasks import set_within
+from storage.driver import Document, bookkeeping
+
+log = structlog.get_logger()
+
+_PROMPT, _LEISURELY = 0.003, 0.25
+_WAITER_PATIENCE = 2.0
+"""For this long after a nudge someone is taken to be waiting, and runs are reported promptly."""
+_DUPLICATE_KEY = 11000
+
+
+class Reporter:
+    def __init__(
+        self,
+        host: Host,
+        workers: Mapping[str, Worker],
+        applied: Callable[[], Timestamp],
+        saw_members: Callable[[list[Document]], None],
+    ) -> None:
+        self._host, self._workers, self._applied, self._saw_members = host, workers, applied, saw_members
+        self._db = host.feed.db
+        self._period = period_of(host.settings.lease)
+        self._changed: set[Worker] = set()
+        self._due = asyncio.Event()
+        self._timer: asyncio.TimerHandle | None = None
+        self._nudged = self._looked = self._beaten = -float("inf")
+
+    def note(self, worker: Worker, *, at_once: bool) -> None:
+        self._changed.add(worker)
+        self.soon(_PROMPT if at_once or time.monotonic() < self._nudged + _WAITER_PATIENCE else _LEISURELY)
+
+    def soon(self, delay: float = _PROMPT) -> None:
+        """Report after a tick, so that the heartbeat's cut is later than what prompted it."""
+        loop = asyncio.get_running_loop()
+        if self._timer is None or not loop.time() < self._timer.when() <= loop.time() + delay:
+            self.stop_timer()
+            self._timer = loop.call_later(delay, self._host.feed.tick)
+
+    def stop_timer(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+
+    def ticked(self, *, nudged: bool) -> None:
+        self._nudged = time.monotonic() if nudged else self._nudged
+        self._due.set()
+
+    async def serve(self) -> None:
+        while True:
+            await set_within(self._due, 1.5 * self._period)
+            self._due.clear()
+            try:
+                await self.report()
+                await self._look_around()
+            except PyMongoError as error:
+                log.warning("heartbeat_failed", error=message_of(error))
+
+    async def report(self) -> None:
+        """Both are taken at one moment, so a status is never older than the heartbeat that vouches for it."""
+        host, changed, self._changed = self._host, self._changed, set()
+        statuses = [w.standing.document(host.id, w.lease) for w in changed if w.lease and w.spec.declared]
+        heartbeat = {
+            "queues": list(host.settings.served_queues),
+            "sessions": host.slots.session_ids,
+            "claims": host.claims,
+            "cut": host.feed.cut,
+            "applied": self._applied(),
+            "fresh_until": host.feed.wall and host.feed.wall + timedelta(seconds=1.5 * self._period),
+            "behind": [entry for worker in self._workers.values() if (entry := worker.behind())],
+        }
+        try:
+            await self._write(statuses)
+        except BaseException:
+            self._changed |= changed
+            raise
+        await beat(self._db, host.id, host.settings.lease, heartbeat)
+
+    def readings(self) -> Iterator[Reading]:
+        feed = self._host.feed
+        silence = time.monotonic() - feed.heard
+        for name, worker in list(self._workers.items()):
+            if worker.lease is None or worker.spec.declared is None:
+                continue
+            since = worker.behind_since() if worker.behind() else None
+            lag = (
+                (feed.wall - since).total_seconds() + silence
+                if feed.wall and since
+                else silence - 1.5 * self._period
+            )
+            yield Reading(name, worker.standing.state, worker.lease.progress.rows, max(lag, 0.0))
+
+    async def _write(self, statuses: list[Document]) -> None:
+        if not statuses:
+            return
+        replacements = [
+            ReplaceOne({"_id": status["_id"], "term": {"$not": {"$gt": status["term"]}}}, status, upsert=True)
+            for status in statuses
+        ]
+        try:
+            await bookkeeping(self._db, STATUS).bulk_write(replacements, ordered=False)
+        except BulkWriteError as error:  # a duplicate is the status of a later term, which stands
+            faults = error.details["writeErrors"]
+            if not faults or any(fault["code"] != _DUPLICATE_KEY for fault in faults):
+                raise
+
+    async def _look_around(self) -> None:
+        now, last, self._beaten = time.monotonic(), self._beaten, time.monotonic()
+        if now - last > self._host.settings.lease / 2:
+            # The database was away for the others too. They get a moment before they count as dead.
+            self._looked = now + self._period
+        elif now - self._looked > self._period / 2:
+            self._looked = now
+            self._saw_members(await members(self._db))

@@ -1,0 +1,159 @@
+"""From a cut to the views that it concerns, at a cost that follows the changes and not the views."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from functools import cache
+from typing import Any, NamedTuple, Protocol
+
+from pymongo.errors import PyMongoError
+
+from materializer.daemon.registry import Spec
+from materializer.feed.causes import Cause
+from materializer.feed.cuts import Cut, Touched, pack_id
+from materializer.feed.snapshots import Snapshot, id_filters
+from materializer.tasks import together
+from storage.driver import Database
+from storage.keys import canonical
+
+_Partitions = dict[bytes, set[bytes]]
+_NO_PARTITION = (None, b"")
+
+
+class Recipient(Protocol):
+    spec: Spec
+
+    def receive(self, cut: Cut, collection: str, ids: set[bytes], rerun: Cause | None) -> None: ...
+
+
+class Delivery(NamedTuple):
+    to: Recipient
+    collection: str
+    ids: set[bytes]
+    rerun: Cause | None
+
+
+class _Index:
+    """Recipients by collection, partition field and partition."""
+
+    def __init__(self) -> None:
+        self.entries: dict[str, dict[str | None, dict[bytes, set[Recipient]]]] = {}
+
+    def add(self, recipient: Recipient, collection: str, scope: Mapping[str, Any]) -> None:
+        field, partition = _address(scope)
+        self.entries.setdefault(collection, {}).setdefault(field, {}).setdefault(partition, set()).add(
+            recipient
+        )
+
+    def remove(self, recipient: Recipient, collection: str, scope: Mapping[str, Any]) -> None:
+        field, partition = _address(scope)
+        fields = self.entries[collection]
+        fields[field][partition].remove(recipient)
+        if not fields[field][partition]:
+            del fields[field][partition]
+        if not fields[field]:
+            del fields[field]
+        if not fields:
+            del self.entries[collection]
+
+
+class Router:
+    def __init__(self, db: Database, partition_field: str) -> None:
+        self._db = db
+        self._partition_field = partition_field
+        self._readers, self._writers = _Index(), _Index()
+        self._recipients: set[Recipient] = set()
+
+    @property
+    def collections(self) -> tuple[frozenset[str], frozenset[str]]:
+        """The sources and the targets that the stream has to cover."""
+        return frozenset(self._readers.entries), frozenset(self._writers.entries)
+
+    def add(self, recipient: Recipient) -> None:
+        self._recipients.add(recipient)
+        for index, collection, scope in self._subscriptions(recipient.spec):
+            index.add(recipient, collection, scope)
+
+    def remove(self, recipient: Recipient) -> None:
+        if recipient in self._recipients:
+            self._recipients.remove(recipient)
+            for index, collection, scope in self._subscriptions(recipient.spec):
+                index.remove(recipient, collection, scope)
+
+    async def route(self, cut: Cut) -> list[Delivery]:
+        deliveries = []
+        for collection, touched in cut.written.items():
+            relevant = cache(touched.ids)
+            for recipient, among in await self._concerned(self._readers, cut, collection, touched):
+                if delivery := _of_writes(recipient, collection, touched, relevant, among):
+                    deliveries.append(delivery)
+        for collection, touched in cut.tampered.items():
+            for recipient, _ in await self._concerned(self._writers, cut, collection, touched):
+                deliveries.append(Delivery(recipient, collection, set(), "target_changed"))
+        return [delivery for delivery in deliveries if delivery.to in self._recipients]
+
+    def _subscriptions(self, spec: Spec) -> Iterator[tuple[_Index, str, Mapping[str, Any]]]:
+        assert spec.placement is not None
+        scope = {spec.view.partition_field or self._partition_field: spec.view.partition}
+        for collection, read in spec.plan.inputs.items():
+            yield self._readers, collection, scope if read.confined else {}
+        yield self._writers, spec.view.target, spec.placement.form.scope
+
+    async def _concerned(
+        self, index: _Index, cut: Cut, collection: str, touched: Touched
+    ) -> list[tuple[Recipient, set[bytes] | None]]:
+        """Each recipient with the changed documents of its partition, or None if all may be."""
+        found: list[tuple[Recipient, set[bytes] | None]] = []
+        for field, by_partition in list(index.entries.get(collection, {}).items()):
+            partitions = None
+            if field is not None and touched.rerun is None:
+                partitions = await self._partitions(cut, collection, field, touched, index is self._writers)
+            if partitions is None:
+                found += [
+                    (recipient, None) for recipients in by_partition.values() for recipient in recipients
+                ]
+            else:
+                found += [(to, ids) for name, ids in partitions.items() for to in by_partition.get(name, ())]
+        return found
+
+    async def _partitions(
+        self, cut: Cut, collection: str, field: str, touched: Touched, all_needed: bool
+    ) -> _Partitions | None:
+        """Where the documents were and are, read from snapshots; None if that cannot be told."""
+        ids, seen = touched.ids(), set()
+        may_have_moved = bool(touched.ids(frozenset([field])))
+        before, now = Snapshot(self._db, cut.previous), Snapshot(self._db, cut.time)
+        partitions: defaultdict[bytes, set[bytes]] = defaultdict(set)
+        for query in id_filters(ids):
+            stages: list[dict[str, Any]] = [{"$match": query}, {"$project": {field: 1}}]
+            try:
+                if may_have_moved:
+                    first, second = await together(
+                        before.read(collection, stages), now.read(collection, stages)
+                    )
+                else:
+                    first, second = [], await now.read(collection, stages)
+            except PyMongoError:
+                return None
+            for document in first + second:
+                seen.add(packed := pack_id(document["_id"]))
+                value = document.get(field)
+                for partition in value if isinstance(value, list) else [value]:
+                    partitions[pack_id(canonical(partition))].add(packed)
+        # A row can be committed and deleted by hand within one cut, and then be in neither snapshot.
+        return None if all_needed and not ids <= seen else partitions
+
+
+def _of_writes(
+    recipient: Recipient,
+    collection: str,
+    touched: Touched,
+    relevant: Callable[[frozenset[str] | None], set[bytes]],
+    among: set[bytes] | None,
+) -> Delivery | None:
+    ids = relevant(recipient.spec.plan.inputs[collection].fields)
+    ids = ids if among is None else ids & among
+    return Delivery(recipient, collection, ids, touched.rerun) if ids else None
+
+
+def _address(scope: Mapping[str, Any]) -> tuple[str | None, bytes]:
+    return next(((field, pack_id(partition)) for field, partition in scope.items()), _NO_PARTITION)

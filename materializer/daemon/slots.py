@@ -1,0 +1,25 @@
+"""The places in which runs take place, each with its commit session."""
+
+import asyncio
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager, nullcontext
+from typing import Any
+
+
+class Slots:
+    """Slow runs may fill three quarters of the places, so a quick view never waits for them."""
+
+    def __init__(self, sessions: Sequence[Any]) -> None:
+        self.session_ids = [session.session_id for session in sessions]
+        self._idle = list(sessions)
+        self._any = asyncio.Semaphore(len(sessions))
+        self._slow = asyncio.Semaphore(max(1, len(sessions) * 3 // 4))
+
+    @asynccontextmanager
+    async def take(self, *, slow: bool) -> AsyncIterator[Any]:
+        async with self._slow if slow else nullcontext(), self._any:
+            session = self._idle.pop()
+            try:
+                yield session
+            finally:
+                self._idle.append(session)

@@ -1,0 +1,301 @@
+"""Keeping one claimed view current: what it has missed, when to run, and what to do when a run fails."""
+
+import math
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from datetime import datetime
+from typing import Any, Protocol
+
+import structlog
+from bson import Timestamp
+from pymongo.errors import OperationFailure
+
+from materializer.daemon.backlog import Backlog
+from materializer.daemon.committer import conflict_backoff
+from materializer.daemon.failures import as_view_error
+from materializer.daemon.host import Host
+from materializer.daemon.inputs import are_finished
+from materializer.daemon.opening import open_view
+from materializer.daemon.ranges import Pace
+from materializer.daemon.registry import Spec
+from materializer.daemon.runner import Order, Runner
+from materializer.daemon.schedule import Schedule
+from materializer.daemon.standing import Standing, wall_of
+from materializer.errors import ViewError
+from materializer.faults import SNAPSHOT_UNAVAILABLE, code_of, is_passing, is_snapshot_gone, message_of
+from materializer.feed.causes import Cause
+from materializer.feed.cuts import Cut
+from materializer.pipeline.identity import NoIdentity
+from materializer.records.leases import Lease
+from materializer.strategies.run import Rebuild
+from materializer.strategies.staged import reads_collections
+from materializer.targets.diff import Drift
+from storage.errors import Overtaken
+from storage.transaction import is_conflict
+
+log = structlog.get_logger()
+
+_RETRY = 0.2
+_INPUT_PAUSE = 0.1
+_PLANNED: tuple[Cause, ...] = ("first_build", "redefined", "requested", "refresh_every")
+
+
+class Changed(Protocol):
+    def __call__(self, *, at_once: bool) -> None: ...
+
+
+class Upkeep:
+    def __init__(self, host: Host, standing: Standing, changed: Changed) -> None:
+        self.request: Timestamp | None = None
+        """The latest refresh request."""
+        self.current = False
+        """Whether the rows are right as of the feed's cut. If not, they are as of `_since`, if set."""
+        self.needs_new_claim = False
+        self._host, self._standing, self._changed = host, standing, changed
+        self._spec, self._view = standing.spec, standing.spec.view
+        self._backlog = Backlog(host.settings.max_pending_ids)
+        self._schedule = Schedule(self._view, self._spec.plan, host.clock.now())
+        self._pace = Pace(host.settings.build_range)
+        self._runner: Runner | None = None
+        self._since: Timestamp | None = None
+        self._joined: Timestamp | None = None
+        """The cut from which the backlog misses nothing."""
+        self._in_flight: Backlog | None = None
+        self._urgent = self._news = True
+        self._by_content, self._snapshots, self._frozen = False, True, False
+
+    @property
+    def time(self) -> Timestamp | None:
+        return self._host.feed.cut if self.current else self._since
+
+    @property
+    def is_busy(self) -> bool:
+        return self._in_flight is not None or (self._news if self._schedule.failures else not self.current)
+
+    @property
+    def waiting_since(self) -> datetime | None:
+        walls = (backlog.wall for backlog in (self._in_flight, self._backlog) if backlog)
+        return next(walls, None) or (wall_of(self._since) if self._since else None)
+
+    def receive(self, cut: Cut, collection: str, ids: set[bytes], rerun: Cause | None) -> None:
+        self._fall_behind()
+        self._news = True
+        self._backlog.stamp(self._host.clock.now(), cut.first_wall)
+        plan = self._standing.plan or self._spec.plan
+        if rerun is None and plan.inputs[collection].reruns:
+            rerun = "untraced"
+        if rerun:
+            self._backlog.demand_rerun(rerun)
+        else:
+            self._backlog.add(collection, ids)
+
+    def ask(self, request: Timestamp | None) -> None:
+        if request is not None and request != self.request:
+            self.request, self._urgent, self._news = request, True, True
+            self._fall_behind()
+
+    def retry(self, code: str) -> None:
+        """What an error with this code complained of may be gone."""
+        self._news |= self._standing.error is not None and self._standing.error.code == code
+
+    def distrust(self) -> None:
+        """Events were lost, so nothing may be carried on from."""
+        self._backlog.demand_rerun("history_lost")
+
+    def freeze(self) -> None:
+        """It gets no more cuts, so its time stops."""
+        self._fall_behind()
+        self._frozen = True
+
+    def claimed(self) -> None:
+        self._runner, self.needs_new_claim = None, False
+        self._joined = self._joined or self._host.feed.cut
+        if not self._schedule.failures:
+            self._fall_behind()
+            self._urgent = True
+
+    def due(self, *, inputs_busy: bool) -> float:
+        due = self._schedule.due(self._backlog, urgent=self._urgent, inputs_busy=inputs_busy, news=self._news)
+        chore = self._runner.target.next_chore() if self._runner else None
+        return due if chore is None else min(due, chore)
+
+    async def attempt(
+        self,
+        lease: Lease,
+        inputs: Sequence[Spec],
+        catch_up: Callable[[Timestamp, Timestamp], Awaitable[None]],
+        stopping: Callable[[], bool],
+    ) -> None:
+        began, state, cut, request = time.monotonic(), self._standing.state, self._host.feed.cut, self.request
+        try:
+            if self._runner is None or self._is_misplaced(self._runner):
+                self._in_flight, self._news = Backlog(0), False
+                await self._open(lease, catch_up)
+                state = ""
+            await self._run_what_is_due(lease, inputs, stopping)
+        except Exception as error:
+            self._backlog.put_back(self._in_flight or Backlog(0))
+            if not self._recover(error):
+                self._fail(as_view_error(self._spec.name, error), time.monotonic() - began)
+                self._standing.tried, self._standing.answered = cut, request
+        finally:
+            self._in_flight = None
+        idle = not (self._backlog or self._urgent or self._schedule.failures or self._frozen)
+        self.current = idle and self._since is not None and self._runner is not None
+        self._changed(at_once=state != self._standing.state)
+
+    async def _open(self, lease: Lease, catch_up: Callable[[Timestamp, Timestamp], Awaitable[None]]) -> None:
+        self._fall_behind()
+        await self._host.feed.fresh_cut()  # not older than any commit that the lease records
+        async with self._host.opening:
+            runner, cause = await open_view(
+                self._host, self._spec, lease, self._pace, by_content=self._by_content
+            )
+        progress, standing = lease.progress, self._standing
+        if cause is not None:
+            self._since = None
+            self._rerun_now(cause)
+        elif progress.time is not None and self._joined is not None:
+            if self._since is None and not self._backlog.rerun:
+                await catch_up(progress.time, self._joined)
+                self._schedule.resumed(self._host.feed.cut.time - (progress.rebuilt or progress.time).time)
+                self._since = progress.time
+            elif self._since is not None:
+                self._since = max(self._since, progress.time)
+            standing.answered = standing.answered if progress.build else progress.request
+        standing.plan, standing.placement = runner.target.plan, runner.target.placement
+        standing.building = cause is not None or progress.build is not None
+        self._runner, self._urgent = runner, True
+        if standing.building:
+            self._changed(at_once=True)
+
+    def _is_misplaced(self, runner: Runner) -> bool:
+        old, new = runner.target.placement, self._host.place(self._view)
+        return (old.signature, old.max_tombstones, old.write_lease) != (
+            new.signature,
+            new.max_tombstones,
+            new.write_lease,
+        )
+
+    async def _run_what_is_due(
+        self, lease: Lease, inputs: Sequence[Spec], stopping: Callable[[], bool]
+    ) -> None:
+        host, runner = self._host, self._runner
+        assert runner is not None
+        if self.request not in (None, lease.progress.request):
+            self._rerun_now("requested")
+            await host.feed.fresh_cut()
+        elif host.clock.now() >= self._schedule.next_refresh:
+            self._rerun_now("refresh_every")
+        elif reads_collections(runner.target.plan):
+            await host.feed.fresh_cut()
+        building = lease.progress.build is not None
+        has_work = self._backlog or building or self._schedule.failures or runner.lacks_indexes
+        due = self._schedule.due(self._backlog, urgent=self._urgent, inputs_busy=False, news=True)
+        if has_work and due <= host.clock.now():
+            slow = self._schedule.slow or building or self._backlog.rerun is not None
+            async with host.slots.take(slow=slow) as session:
+                if not stopping():
+                    await self._run(runner, lease, inputs, session)
+            return
+        self._urgent = False
+        chore = runner.target.next_chore()
+        if (math.inf if chore is None else chore) <= host.clock.now():
+            async with host.slots.take(slow=True) as session:
+                await runner.target.do_chore(session, conflict_backoff(host, self._spec.name))
+
+    async def _run(self, runner: Runner, lease: Lease, inputs: Sequence[Spec], session: Any) -> None:
+        host, name, plan = self._host, self._spec.name, runner.target.plan
+        if plan.strategy == "rerun" or self._since is None:
+            self._backlog.demand_rerun("untraced")
+        taken = self._in_flight = self._backlog
+        self._backlog, self._news, cut = Backlog(host.settings.max_pending_ids), False, host.feed.cut
+        began, request = time.monotonic(), self.request if taken.rerun else lease.progress.request
+        if not await are_finished(host.db, inputs, cut):
+            self._backlog.put_back(taken)
+            self._news = True
+            self._schedule.hold_until(host.clock.now() + _INPUT_PAUSE)
+            return
+        if taken.rerun and plan.strategy != "rerun":
+            log.info("rebuilding", view=name, reason=taken.rerun)
+            if taken.rerun not in _PLANNED:
+                host.metrics.fallbacks.labels(name, taken.rerun).inc()
+        since = None if taken.rerun else self._since
+        await runner.run(
+            Order(since, cut, taken.ids, request, session, self._snapshots, self._report_fraction)
+        )
+
+        took, progress, standing = time.monotonic() - began, lease.progress, self._standing
+        log.debug("run_committed", view=name, rerun=taken.rerun, rows=progress.rows, seconds=round(took, 4))
+        host.metrics.runs.labels(name, "rerun" if taken.rerun else plan.strategy).inc()
+        host.metrics.duration.labels(name).observe(took)
+        rest = plan.strategy == "rerun" or taken.rerun not in _PLANNED
+        self._schedule.ran(host.clock.now(), took, rerun=taken.rerun is not None, rest=rest)
+        if standing.state != "ok" and progress.build is None:
+            log.info("view_ok", view=name, strategy=plan.strategy, rows=progress.rows)
+        self._since, standing.error, standing.fraction = cut, None, 0.0
+        standing.building = progress.build is not None
+        self._urgent = standing.building or self.request not in (None, progress.request)
+        if not standing.building:
+            standing.answered = progress.request
+
+    def _recover(self, error: Exception) -> bool:
+        """Arrange another attempt, unless the error is the view's own."""
+        host, name = self._host, self._spec.name
+        self._fall_behind()
+        incremental = self._in_flight is not None and self._runner is not None and not self._in_flight.rerun
+        if isinstance(error, Rebuild | Drift):
+            self._backlog.demand_rerun(error.cause if isinstance(error, Rebuild) else "drift")
+            self._news = True
+            return True
+        # A commit may have been made, or half of a run in groups; the lease will tell.
+        plan, self._runner, self.needs_new_claim = self._standing.plan, None, True
+        capped = any(facts.kind == "capped" for facts in self._spec.facts.values())
+        if isinstance(error, NoIdentity) and not self._by_content:
+            self._by_content = True
+        elif code_of(error) == SNAPSHOT_UNAVAILABLE and capped and self._snapshots and "capped" in str(error):
+            self._snapshots = False
+        elif is_snapshot_gone(error) and plan and plan.strategy != "rerun" and self._pace.overran():
+            self._backlog.demand_rerun("snapshot_gone")
+        elif is_passing(error) or isinstance(error, Overtaken):
+            log.warning("run_gave_way", view=name, error=message_of(error))
+            if is_conflict(error):
+                host.metrics.conflicts.labels(name).inc()
+            if type(error) is Overtaken:
+                self._backlog.demand_rerun("drift")
+            self._schedule.hold_until(
+                host.clock.now() + (host.settings.rewatch if is_conflict(error) else _RETRY)
+            )
+        elif incremental and not self._schedule.failures and _may_be_of_the_plan(error):
+            self._backlog.demand_rerun("confirming_error")
+        else:
+            return False
+        self._urgent = self._news = True
+        return True
+
+    def _fail(self, error: ViewError, took: float) -> None:
+        if str(error) != str(self._standing.error):
+            log.error("view_errored", view=self._spec.name, code=error.code, error=str(error))
+        self._host.metrics.failures.labels(self._spec.name, error.code).inc()
+        self._standing.error = error
+        self._schedule.failed(self._host.clock.now(), took)
+
+    def _rerun_now(self, cause: Cause) -> None:
+        self._fall_behind()
+        self._backlog.stamp(self._host.clock.now(), self._host.feed.wall)
+        self._backlog.demand_rerun(cause)
+        self._urgent = True
+
+    def _fall_behind(self) -> None:
+        self._since, self.current = self.time, False
+
+    def _report_fraction(self, fraction: float) -> None:
+        self._standing.fraction = fraction
+        self._changed(at_once=False)
+
+
+def _may_be_of_the_plan(error: Exception) -> bool:
+    """A narrowed pipeline can fail where the whole one does not, so only a rerun may condemn the view."""
+    return isinstance(error, OperationFailure) or (
+        isinstance(error, ViewError) and error.code == "duplicate_key"
+    )
