@@ -1,0 +1,5 @@
+"""The `materializer` command."""
+
+from materializer.cli.app import main
+
+__all__ = ["main"]
