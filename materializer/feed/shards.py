@@ -1,0 +1,29 @@
+"""Nudging idle shards.
+
+mongos passes an event on only once every shard, and the config server, has written something later,
+which an idle one does every 10 s. But a shard that is asked to read after a time that it has not
+reached writes a no-op at once, and opening a change stream asks them all. Unlike `appendOplogNote`,
+that needs only the `read` role.
+"""
+
+from bson import Timestamp
+
+from materializer.records import TICKS
+from storage.driver import Database, bookkeeping, resolved
+
+_TIMEOUT_MS = 10_000
+
+
+async def nudge_shards(db: Database) -> Timestamp:
+    """Move every shard up to the present. Gives a time that covers what any of them has written."""
+    session = await resolved(db.client.start_session(causal_consistency=False))
+    try:
+        await resolved(db.command("ping", session=session))
+        present = {"level": "majority", "afterClusterTime": session.cluster_time["clusterTime"]}
+        options = {"batchSize": 0, "maxTimeMS": _TIMEOUT_MS, "readConcern": present, "session": session}
+        stream = await resolved(bookkeeping(db, TICKS).aggregate([{"$changeStream": {}}], **options))
+        await resolved(stream.close())
+        latest: Timestamp = session.cluster_time["clusterTime"]
+        return latest
+    finally:
+        await resolved(session.end_session())
