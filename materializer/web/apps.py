@@ -1,0 +1,73 @@
+"""The routes of the two listeners."""
+
+from pathlib import Path
+
+from prometheus_client.exposition import choose_encoder
+from starlette.applications import Starlette
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+from starlette.types import ASGIApp
+
+from materializer.daemon import Materializer
+from materializer.settings import Settings
+from materializer.web.access import Access
+from materializer.web.addresses import origins_of, token_of
+from materializer.web.endpoints import Endpoints
+from materializer.web.followers import Followers
+from materializer.web.responses import FAULTS, fault_response, json_response
+from storage.driver import Database
+
+_DASHBOARD = Path(__file__).with_name("dashboard")
+# Not from `mimetypes`, which on Windows may call a script plain text, and browsers then refuse to run it.
+_MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
+
+
+def full_app(daemon: Materializer, db: Database, followers: Followers, settings: Settings) -> ASGIApp:
+    endpoints = Endpoints(db, followers, settings.partition_field)
+    app = _app(
+        *_monitoring_routes(daemon),
+        *(_file_route(file) for file in _DASHBOARD.iterdir() if file.suffix in _MEDIA_TYPES),
+        Route("/views", endpoints.views),
+        Route("/views/{name:path}/changes", endpoints.changes),
+        Route("/views/{name:path}/events", endpoints.events),
+        Route("/views/{name:path}", endpoints.view),
+    )
+    return CORSMiddleware(
+        Access(app, token_of(settings)),
+        allow_origins=origins_of(settings),
+        allow_headers=["Authorization", "Last-Event-ID"],
+    )
+
+
+def monitoring_app(daemon: Materializer) -> ASGIApp:
+    return _app(*_monitoring_routes(daemon))
+
+
+def _app(*routes: Route) -> Starlette:
+    return Starlette(routes=routes, exception_handlers=dict.fromkeys(FAULTS, fault_response))
+
+
+def _monitoring_routes(daemon: Materializer) -> list[Route]:
+    async def health(request: Request) -> Response:
+        if daemon.healthy:
+            return json_response({"healthy": True})
+        error = "The daemon's own ticks are not coming back. Check the database and the daemon's log."
+        return json_response({"healthy": False, "error": error, "error_code": "unhealthy"}, 503)
+
+    # A coroutine, so that it runs in the daemon's loop and nothing changes while it collects.
+    async def metrics(request: Request) -> Response:
+        encode, media_type = choose_encoder(request.headers.get("accept", ""))
+        return Response(encode(daemon.metrics), media_type=media_type)
+
+    return [Route("/healthz", health), Route("/metrics", metrics)]
+
+
+def _file_route(file: Path) -> Route:
+    content = file.read_bytes()
+
+    async def send(request: Request) -> Response:
+        return Response(content, media_type=_MEDIA_TYPES[file.suffix])
+
+    return Route("/" if file.name == "index.html" else f"/dashboard/{file.name}", send)

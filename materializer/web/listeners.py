@@ -1,0 +1,66 @@
+"""Running uvicorn inside the daemon's event loop."""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from socket import socket
+
+import uvicorn
+from starlette.types import ASGIApp
+
+from materializer.daemon import Materializer
+from materializer.settings import Settings
+from materializer.web.addresses import address_of, check_addresses, listen
+from materializer.web.apps import full_app, monitoring_app
+from materializer.web.followers import Followers
+from storage.driver import CODEC, Database
+
+_GRACE = 0.5
+"""Seconds that requests get to finish when the listener stops."""
+
+
+@asynccontextmanager
+async def serving(daemon: Materializer, db: Database, settings: Settings) -> AsyncIterator[list[str]]:
+    """Listen on `settings.http` and `settings.metrics`, and give the URLs of those set, in that order."""
+    check_addresses(settings)
+    db = db.with_options(codec_options=CODEC)
+    followers = Followers(db)
+    apps = {"http": full_app(daemon, db, followers, settings), "metrics": monitoring_app(daemon)}
+    async with AsyncExitStack() as stack:
+        urls = []
+        for setting, app in apps.items():
+            if address := address_of(settings, setting):
+                listener = stack.enter_context(listen(address, setting))
+                await stack.enter_async_context(_running(app, listener))
+                urls.append(f"http://{address._replace(port=listener.getsockname()[1])}")
+        stack.push_async_callback(followers.close)  # first, so that streams and long polls end in good order
+        yield urls
+
+
+class _Server(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """Signals belong to whoever runs the daemon."""
+        yield
+
+
+@asynccontextmanager
+async def _running(app: ASGIApp, listener: socket) -> AsyncIterator[None]:
+    config = uvicorn.Config(
+        app, lifespan="off", ws="none", log_config=None, access_log=False, server_header=False
+    )
+    server = _Server(config)
+    task = asyncio.create_task(server.serve([listener]), name="materializer http")
+    try:
+        while not (server.started or task.done()):
+            await asyncio.sleep(0)
+        yield
+    finally:
+        server.should_exit = True
+        await asyncio.wait([task], timeout=_GRACE)
+        for connection in list(server.server_state.connections):
+            connection.transport.abort()  # a client that has stopped reading would hold a polite close for ever
+        await asyncio.wait([task], timeout=_GRACE)
+        for request in list(server.server_state.tasks):
+            request.cancel()
+        await task
