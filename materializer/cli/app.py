@@ -5,30 +5,71 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import typer
-from pymongo.errors import PyMongoError
+from pymongo.errors import ConnectionFailure, PyMongoError
 
 from materializer.catalog.server import connection_fault
-from materializer.cli import run
+from materializer.cli.apply import apply
+from materializer.cli.changes import changes
+from materializer.cli.demo import demo
+from materializer.cli.dev import dev
+from materializer.cli.doctor import doctor
+from materializer.cli.explain import explain
 from materializer.cli.output import complain
+from materializer.cli.pause import pause, resume
+from materializer.cli.refresh import refresh
+from materializer.cli.remove import remove
+from materializer.cli.reset import reset
+from materializer.cli.run import run
+from materializer.cli.status import status
+from materializer.cli.verify import verify
+from materializer.cli.wait import wait
 from materializer.errors import ConfigError, MaterializerError
-from storage import StorageError
+from storage import InvalidVersion, StorageError
 
 _FAILED, _WRONG_USAGE = 1, 2
+_COMMANDS = {
+    "Run": (run, demo, dev),
+    "Declare and steer": (apply, refresh, pause, resume, remove, reset),
+    "Inspect": (status, explain, wait, changes, verify, doctor),
+}
 
-app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
-app.command()(run.run)
-
-
-@app.callback()
-def _materializer() -> None:
-    """Keeps MongoDB collections equal to aggregation pipelines."""
+app = typer.Typer(
+    help="Keeps MongoDB collections equal to aggregation pipelines. Try `materializer demo` first.",
+    epilog="Exit status: 0 done, 1 failed or found a difference, 2 wrong usage or configuration.",
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode="markdown",
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for panel, commands in _COMMANDS.items():
+    for command in commands:
+        app.command(rich_help_panel=panel)(command)
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    sys.exit(_exit_status(sys.argv[1:] if arguments is None else arguments))
+
+
+def _exit_status(arguments: Sequence[str]) -> int:
     try:
-        app(arguments, prog_name="materializer")
-    except (MaterializerError, StorageError, TimeoutError, PyMongoError) as error:
-        fault = connection_fault(error) if isinstance(error, PyMongoError) else error
-        complain(str(fault))
-        sys.exit(_WRONG_USAGE if isinstance(fault, ConfigError) else _FAILED)
-    sys.exit(0)
+        return app(arguments or ["--help"], prog_name="materializer", standalone_mode=False) or 0
+    except typer.TyperException as error:
+        complain(error.format_message())
+        complain(f"{_command_of(arguments)} --help", kind="See")
+        return _WRONG_USAGE
+    except UnicodeEncodeError:
+        complain("An argument or a variable is not UTF-8 text. Type it again in a UTF-8 terminal.")
+        return _WRONG_USAGE
+    except PyMongoError as error:
+        complain(str(connection_fault(error)))
+        return _FAILED
+    except (MaterializerError, StorageError, TimeoutError) as error:
+        complain(str(error))
+        # A server that is away may come back, so a supervisor should not take it for a wrong setting.
+        away = isinstance(error.__context__, ConnectionFailure)
+        return _WRONG_USAGE if isinstance(error, ConfigError | InvalidVersion) and not away else _FAILED
+
+
+def _command_of(arguments: Sequence[str]) -> str:
+    names = [command.__name__ for commands in _COMMANDS.values() for command in commands]
+    return f"materializer {arguments[0]}" if arguments[0] in names else "materializer"

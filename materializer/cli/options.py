@@ -3,9 +3,19 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import Argument, BadParameter, Option
+
+from materializer.durations import seconds
 
 _PANEL = "Connection"
+
+
+def duration(text: str | float) -> float:
+    try:
+        return seconds(text)
+    except ValueError as error:
+        raise BadParameter(f"{error}.") from None
+
 
 Uri = Annotated[
     str | None,
@@ -35,4 +45,18 @@ Config = Annotated[
         help="YAML file of settings, or MATERIALIZER_CONFIG. Flags and the environment win over it.",
         rich_help_panel=_PANEL,
     ),
+]
+
+Name = Annotated[str, Argument(metavar="NAME", help="The view.")]
+Names = Annotated[list[str], Argument(metavar="NAME...", help="The views.")]
+Json = Annotated[bool, Option("--json", help="Print relaxed Extended JSON, for scripts.")]
+Timeout = Annotated[
+    float | None,
+    Option("--timeout", metavar="DURATION", parser=duration, help="Fail after this long, such as 30s or 5m."),
+]
+DraftName = Annotated[
+    str | None, Option("--name", metavar="NAME", help="The view's name, for a file that gives none.")
+]
+DraftSource = Annotated[
+    str | None, Option("--source", metavar="COLLECTION", help="The source, for a file that gives none.")
 ]

@@ -1,6 +1,6 @@
 """`materializer run`."""
 
-from contextlib import AsyncExitStack
+from collections.abc import Callable, Sequence
 from typing import Annotated
 
 import structlog
@@ -13,6 +13,7 @@ from materializer.cli.options import Config, DatabaseName, Uri
 from materializer.cli.signals import run_until_signal
 from materializer.daemon import Materializer
 from materializer.settings import Settings
+from materializer.web import check_addresses, serving
 
 log = structlog.get_logger()
 
@@ -43,18 +44,21 @@ def run(
     settings = load_settings(
         config, uri=uri, database=database, http=http, metrics=metrics, queues=queue or None, lease=lease
     )
+    check_addresses(settings)
     configure_logs(settings.log_level, settings.log_format)
-    run_until_signal(_serve(settings))
+    run_until_signal(serve(settings, _log_urls))
 
 
-async def _serve(settings: Settings) -> None:
+async def serve(settings: Settings, on_ready: Callable[[Sequence[str]], None]) -> None:
+    """The daemon and its listeners, until cancelled. `on_ready` gets the listeners' URLs."""
     log.info("daemon_starting")
-    async with AsyncExitStack() as stack:
-        daemon = await stack.enter_async_context(Materializer(settings))
-        if settings.http or settings.metrics:
-            from materializer.web import serving
-
-            db = connect(settings)
-            stack.push_async_callback(db.client.close)
-            await stack.enter_async_context(serving(daemon, db, settings))
+    daemon, db = Materializer(settings), connect(settings)
+    # The listeners come first, so that a busy port fails before any view is claimed.
+    async with db.client, serving(daemon, db, settings) as urls, daemon:
+        on_ready(urls)
         await daemon.wait_closed()
+
+
+def _log_urls(urls: Sequence[str]) -> None:
+    for url in urls:
+        log.info("listening", url=url)

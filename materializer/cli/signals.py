@@ -2,9 +2,10 @@
 
 import asyncio
 import signal
-from collections.abc import Coroutine
-from contextlib import suppress
-from typing import Any
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any, NoReturn
 
 _STOPS = (signal.SIGTERM, signal.SIGINT)
 
@@ -13,20 +14,36 @@ def run_until_signal(work: Coroutine[Any, Any, None]) -> None:
     """A signal cancels the work, which is no failure."""
 
     async def stoppable() -> None:
-        loop, task = asyncio.get_running_loop(), asyncio.create_task(work)
-
-        def stop(*_: object) -> None:
-            _leave_to_the_system()
-            loop.call_soon_threadsafe(task.cancel)
-
-        for number in _STOPS:
-            signal.signal(number, stop)
+        task = asyncio.create_task(work)
+        _on_first_signal(partial(task.get_loop().call_soon_threadsafe, task.cancel))
         with suppress(asyncio.CancelledError):
             await task
+        _leave_to_the_system()
 
     asyncio.run(stoppable())
+
+
+@contextmanager
+def until_signal() -> Iterator[None]:
+    """The same for code that blocks."""
+    with suppress(KeyboardInterrupt):
+        _on_first_signal(_interrupt)
+        yield
+
+
+def _on_first_signal(stop: Callable[[], object]) -> None:
+    def handle(*_: object) -> None:
+        _leave_to_the_system()
+        stop()
+
+    for number in _STOPS:
+        signal.signal(number, handle)
 
 
 def _leave_to_the_system() -> None:
     for number in _STOPS:
         signal.signal(number, signal.SIG_DFL)
+
+
+def _interrupt() -> NoReturn:
+    raise KeyboardInterrupt

@@ -1,0 +1,88 @@
+"""Reading and checking the views of files, with every fault reported at its place."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from typer import Exit
+
+from materializer.cli.output import complain
+from materializer.client import Explanation, Views
+from materializer.errors import ViewError
+from materializer.files import ViewFile, read_views
+from materializer.views.definition import Definition
+from storage.driver import Document
+from storage.log import log_id
+
+
+def read_files(paths: Sequence[Path], name: str | None, source: str | None) -> list[ViewFile]:
+    files, faults = [], []
+    for path in dict.fromkeys(paths):
+        try:
+            files += read_views(path, name=name, source=source)
+        except ViewError as error:
+            faults.append(str(error))
+    _refuse(faults)
+    return files
+
+
+async def explain_each(views: Views, files: Sequence[ViewFile]) -> list[Explanation]:
+    """Explaining makes the checks that declaring does."""
+    explanations, faults = [], []
+    for file in files:
+        try:
+            explanations.append(await views.explain(file.definition))
+        except ViewError as error:
+            faults.append(f"{file.where}: {error}")
+    _refuse(faults)
+    return explanations
+
+
+def refuse_rivals(files: Sequence[ViewFile], declared: Sequence[Document]) -> None:
+    """Two views with one name or one target partition, among valid files and the views that stay."""
+    _refuse(list(_repeated_names(files)))
+    _refuse(list(_shared_targets(files, declared)))
+
+
+def _repeated_names(files: Sequence[ViewFile]) -> Iterator[str]:
+    first: dict[str, ViewFile] = {}
+    for file in files:
+        name = file.definition["_id"]
+        if (other := first.setdefault(name, file)) is not file:
+            yield f"{file.where}: The view {name!r} is already defined at {other.where}. Rename one."
+
+
+def _shared_targets(files: Sequence[ViewFile], declared: Sequence[Document]) -> Iterator[str]:
+    replaced = [file.definition["_id"] for file in files]
+    owners: dict[str, list[Definition]] = {}
+    for view in _valid([document for document in declared if document["_id"] not in replaced]):
+        owners.setdefault(view.target, []).append(view)
+    for file in files:
+        view = Definition.parse(file.definition)
+        others = owners.setdefault(view.target, [])
+        if rival := next((other for other in others if _overlap(view, other)), None):
+            yield (
+                f"{file.where}: The views {view.name!r} and {rival.name!r} would both write to the same "
+                f"partition of {view.target!r}. Give one another target or partition."
+            )
+        others.append(view)
+
+
+def _valid(documents: Sequence[Document]) -> Iterator[Definition]:
+    for document in documents:
+        try:
+            yield Definition.parse(document)
+        except ViewError:
+            continue
+
+
+def _overlap(one: Definition, other: Definition) -> bool:
+    if one.partition is None or other.partition is None:
+        return True
+    return log_id(one.target, one.partition) == log_id(other.target, other.partition)
+
+
+def _refuse(faults: Sequence[str]) -> None:
+    for fault in faults:
+        complain(fault)
+    if faults:
+        raise Exit(1)
