@@ -1,0 +1,1 @@
+"""`make bench`: materializer beside what a user would do instead, in one run on one server."""

@@ -1,0 +1,60 @@
+"""Run the benchmarks on a server of their own, with nothing else running on the machine."""
+
+import argparse
+import asyncio
+import json
+import sys
+from pathlib import Path
+
+from pymongo import AsyncMongoClient
+
+from benchmarks import builds, fleet, freshness, load, memory, report, workloads
+from materializer.local import ReplicaSet
+
+AT_EVERY_SIZE = {"freshness": freshness, "builds": builds}
+AT_THE_LARGEST = {"load": load, "memory": memory}
+PARTS = [*AT_EVERY_SIZE, *AT_THE_LARGEST, "fleet"]
+
+
+async def measure(uri, parts, sizes, done):
+    results = {}
+    async with AsyncMongoClient(uri, w="majority") as client:
+        if "fleet" in parts:
+            results["fleet"] = await fleet.measure(uri, client)
+            done("fleet", results)
+        for size in sizes:
+            known = AT_EVERY_SIZE | (AT_THE_LARGEST if size == max(sizes) else {})
+            if chosen := [name for name in known if name in parts]:
+                await workloads.load(client.shop, size)
+            for name in chosen:
+                results.setdefault(name, {})[str(size)] = await known[name].measure(uri, client.shop, size)
+                done(f"{name} at {size:,}", results)
+            await client.drop_database("shop")
+    return results
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument(
+        "--sizes", nargs="+", type=int, default=[100_000, 1_000_000], help="numbers of orders"
+    )
+    parser.add_argument(
+        "--output", type=Path, default=Path("build/bench"), help="for the figures and the plot"
+    )
+    arguments = parser.parse_args()
+    arguments.output.mkdir(parents=True, exist_ok=True)
+
+    def done(what, results):
+        print(f"measured {what}", file=sys.stderr)
+        (arguments.output / "results.json").write_text(json.dumps(results, indent=1))
+
+    with ReplicaSet(parameters={"enableTestCommands": True}, options=["--wiredTigerCacheSizeGB=4"]) as server:
+        results = asyncio.run(measure(server.uri, arguments.parts, sorted(arguments.sizes), done))
+    print(report.tables(results))
+    if "freshness" in results:
+        report.plot(results["freshness"], arguments.output / "freshness.png")
+
+
+if __name__ == "__main__":
+    main()

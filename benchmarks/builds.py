@@ -1,0 +1,61 @@
+"""First builds and reruns beside `$merge`, and reading the change log beside `find`."""
+
+import statistics
+
+from benchmarks import rig
+from benchmarks.freshness import forget_views
+from benchmarks.workloads import PIPELINES, Writes
+from materializer import Views
+from storage import DocumentStorage
+
+_WORKLOADS = ("projection", "by_customer")
+
+
+async def measure(uri, db, size):
+    found = {}
+    for name in _WORKLOADS:
+        pipeline, storage = PIPELINES[name], DocumentStorage(db, name)
+        merge = [*pipeline, {"$merge": "merged"}]
+        result = found[name] = {"merge_first_s": await rig.timed(db.orders.aggregate(merge))}
+        result["merge_again_s"] = await rig.timed(db.orders.aggregate(merge))
+        await rig.check(db, "merged", pipeline)
+        await db.merged.drop()
+        with rig.daemon(uri, db):
+            await rig.started(db)
+            result["first_s"] = await rig.build(db, name, pipeline)
+            await rig.check(db, name, pipeline)
+            version = await rig.end_of_log(storage)
+            result["again_s"] = await rig.timed(Views(db).refresh(name))
+            page = await storage.changes(version)
+            result |= {"rows": await storage.count(), "written_again": len(page.changed) + len(page.deleted)}
+            if name == "projection":
+                result |= await _reading(db, storage, name, size)
+        await forget_views(db, name)
+    return found
+
+
+async def _reading(db, storage, name, size):
+    async def median_of(times, call):
+        return statistics.median([await rig.timed(call()) for _ in range(times)])
+
+    async def page_through():
+        page = await storage.changes()
+        while page.has_more:
+            page = await storage.changes(page.version)
+
+    async def find_all():
+        cursor = db[name].find()
+        while await cursor.to_list(1000):
+            pass
+
+    before, writes = await rig.end_of_log(storage), Writes(db, size)
+    for _ in range(10):
+        await writes.one()
+    await Views(db).wait(name)
+    after = (await storage.changes(before)).version
+    return {
+        "empty_page_ms": 1000 * await median_of(300, lambda: storage.changes(after)),
+        "short_page_ms": 1000 * await median_of(300, lambda: storage.changes(before)),
+        "paging_s": await median_of(3, page_through),
+        "find_s": await median_of(3, find_all),
+    }

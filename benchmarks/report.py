@@ -1,0 +1,105 @@
+"""The results as Markdown tables with their ratios, and as a plot."""
+
+
+def tables(results):
+    parts = {"freshness": _freshness, "load": _load, "builds": _builds, "memory": _by_size, "fleet": _plain}
+    return "\n\n".join(f"## {name}\n\n{parts[name](results[name])}" for name in parts if name in results)
+
+
+def plot(freshness, path):
+    from matplotlib.figure import Figure
+
+    size = max(freshness, key=int)
+    workloads = freshness[size]
+    series = {
+        "merge_ms": ("rerun into $merge", "#b9bec7"),
+        "out_ms": ("rerun into $out", "#7d8590"),
+        "median_ms": ("materializer", "#0b8457"),
+        "by_hand_ms": ("hand-made $inc (sums only)", "#e0a030"),
+    }
+    figure = Figure(figsize=(9, 3.8), layout="constrained")
+    axes = figure.subplots()
+    for offset, (field, (label, colour)) in enumerate(series.items()):
+        bars = [(n + 0.21 * (offset - 1.5), w[field]) for n, w in enumerate(workloads.values()) if field in w]
+        drawn = axes.bar(*zip(*bars, strict=True), width=0.2, label=label.replace("$", r"\$"), color=colour)
+        axes.bar_label(drawn, fmt=_number, fontsize=7)
+    axes.set(yscale="log", ylabel="milliseconds", title=f"Until one write shows, over {int(size):,} orders")
+    axes.set_xticks(range(len(workloads)), [name.replace("_", " ") for name in workloads])
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside lower center", ncols=len(series), frameon=False)
+    figure.savefig(path, dpi=110)
+
+
+def _freshness(by_size):
+    smallest = by_size[min(by_size, key=int)]
+    return _table(
+        {
+            "orders": int(size),
+            "workload": name,
+            "strategy": w["strategy"],
+            "median ms": w["median_ms"],
+            "p99 ms": w["p99_ms"],
+            "`$out` ms": w["out_ms"],
+            "`$merge` ms": w["merge_ms"],
+            "by hand ms": w.get("by_hand_ms", ""),
+            "floor ms": w["floor_ms"],
+            "`$out` / ours": w["out_ms"] / w["median_ms"],
+            "ours / floor": w["median_ms"] / w["floor_ms"],
+            "ours / smallest size": w["median_ms"] / smallest[name]["median_ms"],
+        }
+        for size, workloads in by_size.items()
+        for name, w in workloads.items()
+    )
+
+
+def _load(by_size):
+    return _by_workload(by_size, {"drain / by hand": ("drained_per_s", "by_hand_per_s")})
+
+
+def _builds(by_size):
+    ratios = {
+        "first / `$merge`": ("first_s", "merge_first_s"),
+        "again / `$merge`": ("again_s", "merge_again_s"),
+        "paging / find": ("paging_s", "find_s"),
+    }
+    return _by_workload(by_size, ratios)
+
+
+def _by_workload(by_size, ratios):
+    return _table(
+        {
+            "orders": int(size),
+            "workload": name,
+            **w,
+            **{t: w[a] / w[b] for t, (a, b) in ratios.items() if a in w},
+        }
+        for size, workloads in by_size.items()
+        for name, w in workloads.items()
+    )
+
+
+def _by_size(by_size):
+    return _table({"orders": int(size), **figures} for size, figures in by_size.items())
+
+
+def _plain(figures):
+    return _table({"figure": name, "value": value} for name, value in figures.items())
+
+
+def _table(rows):
+    rows = list(rows)
+    columns = list(dict.fromkeys(name for row in rows for name in row))
+    lines = [
+        columns,
+        ["---"] * len(columns),
+        *([_number(row.get(name, "")) for name in columns] for row in rows),
+    ]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def _number(value):
+    if isinstance(value, str):
+        return value
+    return (
+        f"{value:,.0f}" if isinstance(value, int) or value >= 100 else f"{value:.{1 if value >= 10 else 2}f}"
+    )

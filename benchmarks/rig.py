@@ -1,0 +1,129 @@
+"""Child processes, timing, and the check that comes before any time counts."""
+
+import asyncio
+import os
+import re
+import signal
+import statistics
+import subprocess
+import sys
+import time
+from contextlib import aclosing, contextmanager
+from pathlib import Path
+
+from materializer import Views
+from storage import DocumentStorage
+from storage.form import BOOKKEEPING
+
+SAMPLES = 150
+_WARM_UP = 10
+_BETWEEN_WRITES = 0.02
+
+
+class Child:
+    def __init__(self, *arguments, **settings):
+        named = {f"MATERIALIZER_{name.upper()}": str(value) for name, value in settings.items()}
+        self.process = subprocess.Popen([sys.executable, "-m", *map(str, arguments)], env=os.environ | named)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exc_info):
+        self.process.terminate()
+        self.process.wait()
+
+    @contextmanager
+    def paused(self):
+        self.process.send_signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            self.process.send_signal(signal.SIGCONT)
+
+    @property
+    def peak_megabytes(self):
+        status = Path(f"/proc/{self.process.pid}/status").read_text()
+        return int(re.search(r"VmHWM:\s+(\d+)", status)[1]) / 1000
+
+
+def daemon(uri, db, **settings):
+    return Child("materializer", "run", uri=uri, database=db.name, log_level="error", **settings)
+
+
+async def started(db, daemons=1):
+    while (
+        await db["materializer.daemons"].count_documents({"$expr": {"$gt": ["$expires", "$$NOW"]}}) < daemons
+    ):
+        await asyncio.sleep(0.05)
+
+
+async def timed(awaitable):
+    began = time.perf_counter()
+    await awaitable
+    return time.perf_counter() - began
+
+
+async def build(db, name, pipeline, **fields):
+    """Seconds from declaring the view until `wait` returns."""
+
+    async def declare_and_wait():
+        await Views(db).declare({"_id": name, "source": "orders", "pipeline": pipeline, **fields})
+        await Views(db).wait(name)
+
+    return await timed(declare_and_wait())
+
+
+async def check(db, target, pipeline, source="orders"):
+    """Raise unless the collection holds exactly what `aggregate` gives, by a sum of hashes."""
+
+    async def fingerprint(collection, stages):
+        sums = {"rows": {"$sum": 1}, "sum": {"$sum": {"$toDecimal": {"$toHashedIndexKey": "$$ROOT"}}}}
+        return await (await db[collection].aggregate([*stages, {"$group": {"_id": None, **sums}}])).to_list()
+
+    stored, fresh = (
+        await fingerprint(target, [{"$unset": list(BOOKKEEPING)}]),
+        await fingerprint(source, pipeline),
+    )
+    if not fresh or stored != fresh:
+        raise AssertionError(f"{target} differs from its pipeline: {stored} against {fresh}")
+
+
+async def latencies(write, arrival, *, from_start=False):
+    """Seconds from each write's acknowledgement, or its start, until `arrival` returns."""
+
+    async def arrived():
+        await arrival()
+        return time.perf_counter()
+
+    found = []
+    for _ in range(_WARM_UP + SAMPLES):
+        waiting = asyncio.create_task(arrived())
+        await asyncio.sleep(_BETWEEN_WRITES)
+        began = time.perf_counter()
+        await write()
+        since = began if from_start else time.perf_counter()
+        found.append(await asyncio.wait_for(waiting, 60) - since)
+    return found[_WARM_UP:]
+
+
+async def end_of_log(storage):
+    page = await storage.changes(limit=10_000)
+    while page.has_more:
+        page = await storage.changes(page.version, limit=10_000)
+    return page.version
+
+
+async def reader_latencies(db, target, write, partition=None):
+    storage = DocumentStorage(db, target, partition=partition)
+    async with aclosing(storage.follow(await end_of_log(storage))) as pages:
+        await anext(pages)
+
+        async def changed_row():
+            while not (await anext(pages)).changed:
+                pass
+
+        return await latencies(write, changed_row)
+
+
+def milliseconds(seconds, percentile=50):
+    return 1000 * statistics.quantiles(seconds, n=100, method="inclusive")[percentile - 1]
