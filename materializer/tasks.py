@@ -8,6 +8,8 @@ from typing import Any, TypeVar
 A = TypeVar("A")
 B = TypeVar("B")
 
+_CANCEL_AGAIN = 1.0
+
 
 async def together(first: Awaitable[A], second: Awaitable[B]) -> tuple[A, B]:
     """Unlike `gather`, a failure ends the other; unlike a `TaskGroup`, it is raised as itself."""
@@ -20,9 +22,10 @@ async def together(first: Awaitable[A], second: Awaitable[B]) -> tuple[A, B]:
 
 
 async def cancel(tasks: Iterable["asyncio.Future[Any]"]) -> None:
+    """Until they end: on Python 3.11 the driver swallows a cancellation that meets a finished read."""
     tasks = list(tasks)
-    for task in tasks:
-        task.cancel()
+    while running := [task for task in tasks if task.cancel()]:
+        await asyncio.wait(running, timeout=_CANCEL_AGAIN)
     await asyncio.gather(*tasks, return_exceptions=True)
 
 

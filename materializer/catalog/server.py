@@ -63,16 +63,20 @@ async def inspect_server(db: Database) -> Server:
         raise connection_fault(error) from None
     sharded = hello.get("msg") == "isdbgrid"
     if not sharded and "setName" not in hello:
-        raise ConfigError(
-            "The server is a standalone mongod, which has no change streams or transactions.",
-            "Start it with --replSet rs0 and run rs.initiate() once; one member is enough.",
-        )
+        raise standalone()
     if hello["maxWireVersion"] < _WIRE_VERSION_OF_7_0:
         raise ConfigError(
             "The server is older than MongoDB 7.0, and can misread the past of a dropped collection.",
             "Upgrade it to 7.0 or later.",
         )
     return Server(sharded)
+
+
+def standalone() -> ConfigError:
+    return ConfigError(
+        "The server is a standalone mongod, which has no change streams or transactions.",
+        "Start it with --replSet rs0 and run rs.initiate() once; one member is enough.",
+    )
 
 
 def connection_fault(error: Exception) -> ConfigError:

@@ -23,6 +23,8 @@ class Report:
     lease: Document | None
     heartbeat: Document | None
     """Of the lease's holder, alive or not."""
+    queues: frozenset[str] = frozenset()
+    """Those that live daemons serve."""
 
     @property
     def name(self) -> str:
@@ -36,6 +38,12 @@ class Report:
     @property
     def is_served(self) -> bool:
         return bool(self.heartbeat and self.heartbeat["alive"])
+
+    @property
+    def is_abandoned(self) -> bool:
+        """Whether no daemon holds it or is about to. It is briefly unheld whenever it is planned anew."""
+        queue = self.definition.get("queue")
+        return not (self.is_served or (queue in self.queues if isinstance(queue, str) else self.queues))
 
     @property
     def time(self) -> Timestamp | None:
@@ -57,10 +65,11 @@ class Report:
 
     def has_settled(self, time: Timestamp) -> bool:
         """Whether its state takes account of everything up to this time."""
-        if not self.is_served or (self.stored.get("tried") or Timestamp(0, 0)) >= time:
+        if self.is_abandoned or (self.stored.get("tried") or Timestamp(0, 0)) >= time:
             return True
         entry = behind_entry(self.name, self.heartbeat) if self.heartbeat else None
-        return self.has_seen(time) and self._is_of_this_claim and bool(entry and not entry["busy"])
+        idle = self.is_served and self._is_of_this_claim and bool(entry and not entry["busy"])
+        return idle and self.has_seen(time)
 
     def status(self) -> Status:
         stored, state = self.stored, self.stored["state"] if self.is_current else "building"
@@ -124,12 +133,14 @@ async def read_reports(db: Database, names: Sequence[str] | None = None) -> dict
     for entry in await aggregate(bookkeeping(db, VIEWS), pipeline, readConcern={"level": "snapshot"}):
         document = entry["document"] if entry["kind"] == VIEWS else readable(entry["document"])
         found[entry["kind"]][name_of_id(document["_id"])] = document
+    queues = frozenset(queue for beat in found[DAEMONS].values() if beat["alive"] for queue in beat["queues"])
     return {
         name: Report(
             definition,
             found[STATUS].get(name, {}),
             lease := found[LEASES].get(name),
             found[DAEMONS].get(lease["holder"]) if lease else None,
+            queues,
         )
         for name, definition in sorted(found[VIEWS].items())
     }

@@ -7,12 +7,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from bson import Decimal128, Timestamp
+from pymongo.errors import OperationFailure
 
+from materializer.client.present import present
 from materializer.client.view_storage import rows_filter, value_of
+from materializer.errors import ViewError
+from materializer.faults import is_snapshot_gone
 from materializer.pipeline.rewrite import bind_clock
 from materializer.planner import Plan
 from materializer.strategies.state import digest
-from storage.driver import CODEC, Database, Document, aggregate, bookkeeping, resolved
+from storage.driver import CODEC, Database, Document, bookkeeping, resolved
 from storage.form import BOOKKEEPING
 
 _BATCH = 2000
@@ -71,15 +75,9 @@ async def compare(
 
 
 async def snapshot_of(db: Database, collection: str, query: Document) -> tuple[list[Document], Timestamp]:
-    """Some documents, and the cluster time at which they were read."""
-    session = await resolved(db.client.start_session(causal_consistency=False))
-    try:
-        options = {"readConcern": {"level": "snapshot"}, "session": session}
-        return await aggregate(
-            bookkeeping(db, collection), [{"$match": query}], **options
-        ), session.operation_time
-    finally:
-        await resolved(session.end_session())
+    """Some documents as they are now, and the cluster time at which they were read."""
+    now, _ = await present(db)
+    return [document async for document in _read(db, collection, [{"$match": query}], now)], now
 
 
 def _differences(
@@ -133,7 +131,16 @@ async def _read(
     db: Database, collection: str, pipeline: list[Document], time: Timestamp, **options: Any
 ) -> AsyncIterator[Document]:
     options |= {"readConcern": {"level": "snapshot", "atClusterTime": time}, "batchSize": _BATCH}
-    cursor = await resolved(bookkeeping(db, collection).aggregate(pipeline, allowDiskUse=True, **options))
-    while batch := await resolved(cursor.to_list(_BATCH)):
-        for document in batch:
-            yield document
+    try:
+        cursor = await resolved(bookkeeping(db, collection).aggregate(pipeline, allowDiskUse=True, **options))
+        while batch := await resolved(cursor.to_list(_BATCH)):
+            for document in batch:
+                yield document
+    except OperationFailure as error:
+        if not is_snapshot_gone(error):
+            raise
+        raise ViewError(
+            f"The server no longer keeps {collection!r} as it was at the view's time.",
+            "Let a daemon bring the view up to date, or raise minSnapshotHistoryWindowInSeconds.",
+            code="snapshot_too_old",
+        ) from None

@@ -3,22 +3,28 @@
 import math
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
 from typing import Literal
 
+import pymongo
 from bson import Timestamp
 from pymongo import ReturnDocument
 from pymongo.errors import OperationFailure, PyMongoError
 
+from materializer.client.present import present
 from materializer.client.reports import Report, read_report, read_reports, unknown
 from materializer.errors import ViewError
 from materializer.faults import UNAUTHORIZED, is_passing
+from materializer.feed.shards import nudge_shards
 from materializer.records import NUDGE, REQUESTS, TICKS, VIEWS
 from materializer.views.definition import digest_of
 from materializer.views.status import Status
-from storage.driver import CODEC, Database, bookkeeping, pause, resolved
+from storage.driver import Database, bookkeeping, pause, resolved
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.004, 0.2
+_GRACE = 2.0
+"""Seconds past the timeout that the server gets to answer, so that the error can tell the view's state."""
 
 Until = Literal["all", "settled", "first"]
 
@@ -43,6 +49,12 @@ class Patience:
         self._deadline = math.inf if timeout is None else time.monotonic() + timeout
         self._pause = _FIRST_PAUSE
 
+    def limit(self) -> AbstractContextManager[None]:
+        """Keeps a server that does not answer from holding the caller past the timeout."""
+        if self._deadline == math.inf:
+            return nullcontext()
+        return pymongo.timeout(max(self._deadline - time.monotonic(), 0) + _GRACE)
+
     async def pause(self, name: str, report: Report | None) -> None:
         left = self._deadline - time.monotonic()
         if left <= 0:
@@ -63,6 +75,7 @@ class Waiter:
     def __init__(self, db: Database) -> None:
         self._db = db
         self._may_write = True
+        self._sharded = False
 
     async def wait(
         self,
@@ -73,9 +86,10 @@ class Waiter:
     ) -> Status:
         while True:
             try:
-                return (await self._wait(name, after, patience, on_status, set())).status()
+                with patience.limit():
+                    return (await self._wait(name, after, patience, on_status, set())).status()
             except PyMongoError as error:
-                if not is_passing(error):
+                if not (is_passing(error) or error.timeout):
                     raise
                 await patience.pause(name, None)
 
@@ -127,7 +141,9 @@ class Waiter:
     ) -> Report:
         """`done` has the views of the chain that have been waited for."""
         done.add(name)
-        goal = wanted = after or await self._now()
+        now = await self._now()
+        # The events of a transaction across shards come later than the time that its client is told.
+        goal = wanted = now if after is None else max(after, now) if self._sharded else after
         await self._nudge()
         rerun_requested, followed = False, set[str]()
         while True:
@@ -160,14 +176,10 @@ class Waiter:
         report = await read_report(self._db, name)
         if digest_of(report.definition) == digest_of(definition):
             return report
-        return Report(definition, report.stored, report.lease, report.heartbeat)
+        return replace(report, definition=definition)
 
     async def _now(self) -> Timestamp:
-        """Covers every acknowledged write, also with w=1, which a majority read would miss."""
-        hello = await resolved(self._db.command("hello", codec_options=CODEC))
-        now: Timestamp = (
-            hello["lastWrite"]["opTime"]["ts"] if "lastWrite" in hello else hello["operationTime"]
-        )
+        now, self._sharded = await present(self._db)
         return now
 
     async def _nudge(self) -> None:
@@ -177,6 +189,8 @@ class Waiter:
         try:
             ticks = bookkeeping(self._db, TICKS)
             await resolved(ticks.update_one({"_id": NUDGE}, {"$inc": {"count": 1}}, upsert=True))
+            if self._sharded:
+                await nudge_shards(self._db)
         except OperationFailure as error:
             if error.code != UNAUTHORIZED:
                 raise

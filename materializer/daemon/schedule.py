@@ -19,7 +19,7 @@ class Schedule:
         self._view = view
         self._period = view.refresh_every or (_REFRESH_EVERY if plan.periodic else math.inf)
         self.next_refresh = now + self._period
-        self.slow = False
+        self._slow_run, self._slow_rerun = False, True
         self.failures = 0
         self._rerun_allowed = self._not_before = self._retry = -math.inf
 
@@ -37,6 +37,10 @@ class Schedule:
                 due = max(due, self._rerun_allowed)
         return max(self._not_before, min(due, max(self.next_refresh, self._rerun_allowed)))
 
+    def is_slow(self, *, rerun: bool) -> bool:
+        """Going by the last run of the same kind."""
+        return self._slow_rerun if rerun else self._slow_run
+
     def resumed(self, age: float) -> None:
         """The last rerun was this long ago, in another process."""
         self.next_refresh -= min(max(age, 0), self._period) if self._period < math.inf else 0
@@ -44,8 +48,9 @@ class Schedule:
     def ran(self, now: float, took: float, *, rerun: bool, rest: bool) -> None:
         self.failures, self._not_before = 0, -math.inf
         if not rerun:
-            self.slow = took > _SLOW
+            self._slow_run = took > _SLOW
             return
+        self._slow_rerun = took > _SLOW
         self.next_refresh = now + self._period
         if rest:
             least = self._view.min_interval

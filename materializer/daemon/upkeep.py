@@ -1,4 +1,8 @@
-"""Keeping one claimed view current: what it has missed, when to run, and what to do when a run fails."""
+"""Keeping one claimed view current: what it has missed, and the runs that make up for that.
+
+Exactness rests on one rule: the rows are right as of `time`, and the backlog, with the part of it that
+is in flight, holds every change since. It may hold more, which costs a read and alters nothing.
+"""
 
 import math
 import time
@@ -8,7 +12,6 @@ from typing import Any, Protocol
 
 import structlog
 from bson import Timestamp
-from pymongo.errors import OperationFailure
 
 from materializer.daemon.backlog import Backlog
 from materializer.daemon.committer import conflict_backoff
@@ -16,26 +19,21 @@ from materializer.daemon.failures import as_view_error
 from materializer.daemon.host import Host
 from materializer.daemon.inputs import are_finished
 from materializer.daemon.opening import open_view
-from materializer.daemon.ranges import Pace
+from materializer.daemon.recovery import Recovery
 from materializer.daemon.registry import Spec
 from materializer.daemon.runner import Order, Runner
 from materializer.daemon.schedule import Schedule
 from materializer.daemon.standing import Standing, wall_of
 from materializer.errors import ViewError
-from materializer.faults import SNAPSHOT_UNAVAILABLE, code_of, is_passing, is_snapshot_gone, message_of
+from materializer.faults import message_of
 from materializer.feed.causes import Cause
 from materializer.feed.cuts import Cut
-from materializer.pipeline.identity import NoIdentity
 from materializer.records.leases import Lease
-from materializer.strategies.run import Rebuild
 from materializer.strategies.staged import reads_collections
-from materializer.targets.diff import Drift
-from storage.errors import Overtaken
 from storage.transaction import is_conflict
 
 log = structlog.get_logger()
 
-_RETRY = 0.2
 _INPUT_PAUSE = 0.1
 _PLANNED: tuple[Cause, ...] = ("first_build", "redefined", "requested", "refresh_every")
 
@@ -55,14 +53,14 @@ class Upkeep:
         self._spec, self._view = standing.spec, standing.spec.view
         self._backlog = Backlog(host.settings.max_pending_ids)
         self._schedule = Schedule(self._view, self._spec.plan, host.clock.now())
-        self._pace = Pace(host.settings.build_range)
+        self._recovery = Recovery(self._spec, host.settings)
         self._runner: Runner | None = None
         self._since: Timestamp | None = None
         self._joined: Timestamp | None = None
         """The cut from which the backlog misses nothing."""
         self._in_flight: Backlog | None = None
         self._urgent = self._news = True
-        self._by_content, self._snapshots, self._frozen = False, True, False
+        self._frozen = False
 
     @property
     def time(self) -> Timestamp | None:
@@ -140,6 +138,7 @@ class Upkeep:
                 self._standing.tried, self._standing.answered = cut, request
         finally:
             self._in_flight = None
+        self._urgent |= self._standing.building or self._is_asked(lease)
         idle = not (self._backlog or self._urgent or self._schedule.failures or self._frozen)
         self.current = idle and self._since is not None and self._runner is not None
         self._changed(at_once=state != self._standing.state)
@@ -149,7 +148,7 @@ class Upkeep:
         await self._host.feed.fresh_cut()  # not older than any commit that the lease records
         async with self._host.opening:
             runner, cause = await open_view(
-                self._host, self._spec, lease, self._pace, by_content=self._by_content
+                self._host, self._spec, lease, self._recovery.pace, by_content=self._recovery.by_content
             )
         progress, standing = lease.progress, self._standing
         if cause is not None:
@@ -182,7 +181,9 @@ class Upkeep:
     ) -> None:
         host, runner = self._host, self._runner
         assert runner is not None
-        if self.request not in (None, lease.progress.request):
+        request = lease.progress.request
+        if self._is_asked(lease):
+            request = self.request  # one that comes later may be past the cut, and needs a run of its own
             self._rerun_now("requested")
             await host.feed.fresh_cut()
         elif host.clock.now() >= self._schedule.next_refresh:
@@ -192,25 +193,28 @@ class Upkeep:
         building = lease.progress.build is not None
         has_work = self._backlog or building or self._schedule.failures or runner.lacks_indexes
         due = self._schedule.due(self._backlog, urgent=self._urgent, inputs_busy=False, news=True)
-        if has_work and due <= host.clock.now():
-            slow = self._schedule.slow or building or self._backlog.rerun is not None
+        if not has_work:
+            self._urgent = False
+        elif due <= host.clock.now():
+            slow = building or self._schedule.is_slow(rerun=self._backlog.rerun is not None)
             async with host.slots.take(slow=slow) as session:
                 if not stopping():
-                    await self._run(runner, lease, inputs, session)
+                    await self._run(runner, lease, inputs, request, session)
             return
-        self._urgent = False
         chore = runner.target.next_chore()
         if (math.inf if chore is None else chore) <= host.clock.now():
             async with host.slots.take(slow=True) as session:
                 await runner.target.do_chore(session, conflict_backoff(host, self._spec.name))
 
-    async def _run(self, runner: Runner, lease: Lease, inputs: Sequence[Spec], session: Any) -> None:
+    async def _run(
+        self, runner: Runner, lease: Lease, inputs: Sequence[Spec], request: Timestamp | None, session: Any
+    ) -> None:
         host, name, plan = self._host, self._spec.name, runner.target.plan
         if plan.strategy == "rerun" or self._since is None:
             self._backlog.demand_rerun("untraced")
         taken = self._in_flight = self._backlog
         self._backlog, self._news, cut = Backlog(host.settings.max_pending_ids), False, host.feed.cut
-        began, request = time.monotonic(), self.request if taken.rerun else lease.progress.request
+        began = time.monotonic()
         if not await are_finished(host.db, inputs, cut):
             self._backlog.put_back(taken)
             self._news = True
@@ -222,7 +226,7 @@ class Upkeep:
                 host.metrics.fallbacks.labels(name, taken.rerun).inc()
         since = None if taken.rerun else self._since
         await runner.run(
-            Order(since, cut, taken.ids, request, session, self._snapshots, self._report_fraction)
+            Order(since, cut, taken.ids, request, session, self._recovery.snapshots, self._report_fraction)
         )
 
         took, progress, standing = time.monotonic() - began, lease.progress, self._standing
@@ -235,42 +239,28 @@ class Upkeep:
             log.info("view_ok", view=name, strategy=plan.strategy, rows=progress.rows)
         self._since, standing.error, standing.fraction = cut, None, 0.0
         standing.building = progress.build is not None
-        self._urgent = standing.building or self.request not in (None, progress.request)
+        self._urgent = False
         if not standing.building:
             standing.answered = progress.request
 
     def _recover(self, error: Exception) -> bool:
         """Arrange another attempt, unless the error is the view's own."""
-        host, name = self._host, self._spec.name
+        host, name, taken = self._host, self._spec.name, self._in_flight
         self._fall_behind()
-        incremental = self._in_flight is not None and self._runner is not None and not self._in_flight.rerun
-        if isinstance(error, Rebuild | Drift):
-            self._backlog.demand_rerun(error.cause if isinstance(error, Rebuild) else "drift")
-            self._news = True
-            return True
-        # A commit may have been made, or half of a run in groups; the lease will tell.
-        plan, self._runner, self.needs_new_claim = self._standing.plan, None, True
-        capped = any(facts.kind == "capped" for facts in self._spec.facts.values())
-        if isinstance(error, NoIdentity) and not self._by_content:
-            self._by_content = True
-        elif code_of(error) == SNAPSHOT_UNAVAILABLE and capped and self._snapshots and "capped" in str(error):
-            self._snapshots = False
-        elif is_snapshot_gone(error) and plan and plan.strategy != "rerun" and self._pace.overran():
-            self._backlog.demand_rerun("snapshot_gone")
-        elif is_passing(error) or isinstance(error, Overtaken):
-            log.warning("run_gave_way", view=name, error=message_of(error))
-            if is_conflict(error):
-                host.metrics.conflicts.labels(name).inc()
-            if type(error) is Overtaken:
-                self._backlog.demand_rerun("drift")
-            self._schedule.hold_until(
-                host.clock.now() + (host.settings.rewatch if is_conflict(error) else _RETRY)
-            )
-        elif incremental and not self._schedule.failures and _may_be_of_the_plan(error):
-            self._backlog.demand_rerun("confirming_error")
-        else:
+        narrowed = bool(self._runner and taken is not None and not (taken.rerun or self._schedule.failures))
+        remedy = self._recovery.remedy(error, self._standing.plan or self._spec.plan, narrowed=narrowed)
+        if remedy is None or not remedy.wrote_nothing:
+            self._runner, self.needs_new_claim, self._urgent = None, True, True
+        if remedy is None:
             return False
-        self._urgent = self._news = True
+        if remedy.rerun:
+            self._backlog.demand_rerun(remedy.rerun)
+        if remedy.pause is not None:
+            log.warning("run_gave_way", view=name, error=message_of(error))
+            self._schedule.hold_until(host.clock.now() + remedy.pause)
+        if is_conflict(error):
+            host.metrics.conflicts.labels(name).inc()
+        self._news = True
         return True
 
     def _fail(self, error: ViewError, took: float) -> None:
@@ -279,6 +269,9 @@ class Upkeep:
         self._host.metrics.failures.labels(self._spec.name, error.code).inc()
         self._standing.error = error
         self._schedule.failed(self._host.clock.now(), took)
+
+    def _is_asked(self, lease: Lease) -> bool:
+        return self.request not in (None, lease.progress.request)
 
     def _rerun_now(self, cause: Cause) -> None:
         self._fall_behind()
@@ -292,10 +285,3 @@ class Upkeep:
     def _report_fraction(self, fraction: float) -> None:
         self._standing.fraction = fraction
         self._changed(at_once=False)
-
-
-def _may_be_of_the_plan(error: Exception) -> bool:
-    """A narrowed pipeline can fail where the whole one does not, so only a rerun may condemn the view."""
-    return isinstance(error, OperationFailure) or (
-        isinstance(error, ViewError) and error.code == "duplicate_key"
-    )

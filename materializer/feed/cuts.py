@@ -22,6 +22,8 @@ from materializer.records import DAEMONS, LEASES, REQUESTS, TICKS, VIEWS
 from storage.driver import Document, decode_exactly
 
 _CONTROL = (VIEWS, REQUESTS, LEASES, DAEMONS, TICKS)
+_ROOMY = 250_000
+"""A reply of more bytes than this may have ended because the next event did not fit in its 16 MB."""
 
 
 def pack_id(value: Any) -> bytes:
@@ -94,7 +96,7 @@ class Cutter:
         if not events:
             return None
         last = events[-1]["time"]
-        if len(events) < BATCH and not self._sharded:
+        if not self._sharded and not _may_be_full(events):
             self.add(events)
             return self.cut(max(last, self.open.previous))
         split = bisect_left(events, last, key=lambda event: event["time"])
@@ -158,6 +160,10 @@ class Cutter:
         if event["op"] in REMOVALS:
             self.open.removed |= names
         self.open.gap |= event["op"] == "dropDatabase"
+
+
+def _may_be_full(events: Sequence[Document]) -> bool:
+    return len(events) >= BATCH or len(bson.encode({"": events})) > _ROOMY
 
 
 def just_before(time: Timestamp) -> Timestamp:

@@ -12,6 +12,7 @@ from pymongo.errors import OperationFailure, PyMongoError
 
 from materializer.faults import UNAUTHORIZED, is_passing, message_of
 from materializer.feed.cuts import Cut, Cutter, just_before
+from materializer.feed.shards import nudge_shards
 from materializer.feed.stream import Filter, Stream
 from materializer.records import TICKS
 from materializer.tasks import set_within
@@ -83,6 +84,8 @@ class Feed:
             try:
                 self._last_tick = (self._ticks_begun, await self._write_tick())
                 self._announce()
+                if self.sharded:
+                    await nudge_shards(self.db)
             except PyMongoError as error:
                 log.warning("tick_failed", error=message_of(error))
                 await asyncio.sleep(_RETRY)
@@ -107,7 +110,7 @@ class Feed:
     async def _follow_one_stream(self) -> None:
         wanted = self.filter
         cutter = self.cutter(wanted, self.cut)
-        stream = await Stream.open(self.db, wanted, self.cut)
+        stream = await Stream.open(self.db, wanted, self.cut, sharded=self.sharded)
         try:
             self._in_force = wanted
             self._announce()

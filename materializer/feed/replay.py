@@ -17,7 +17,7 @@ async def replay(
     """Deliver one cut for each step between the rising `times`."""
     start, *ends = times
     cutter = feed.cutter(wanted, start)
-    stream = await Stream.open(feed.db, wanted, start)
+    stream = await Stream.open(feed.db, wanted, start, sharded=feed.sharded)
     try:
         feed.tick()  # only an event past the last time shows that nothing before it is missing
         while ends:

@@ -20,6 +20,8 @@ MARKERS = (LOGS, TARGETS)
 """A transaction that writes rows properly first writes to one of these."""
 
 _AWAIT_MS = 5000
+_SHARDED_AWAIT_MS = 100
+"""A shard tells mongos how far it has got only when a wait ends."""
 _SILENCE = 20.0
 
 
@@ -80,11 +82,12 @@ class Stream:
         self._cursor = cursor
 
     @classmethod
-    async def open(cls, db: Database, wanted: Filter, after: Timestamp) -> Self:
+    async def open(cls, db: Database, wanted: Filter, after: Timestamp, *, sharded: bool) -> Self:
         """Starting at a time, unlike at a token, works whatever the filter was before."""
         start = {"startAtOperationTime": Timestamp(after.time, after.inc + 1), "showExpandedEvents": True}
         pipeline = [{"$changeStream": start}, *wanted.pipeline()]
-        return cls(await db.aggregate(pipeline, batchSize=BATCH, maxAwaitTimeMS=_AWAIT_MS))
+        wait = _SHARDED_AWAIT_MS if sharded else _AWAIT_MS
+        return cls(await db.aggregate(pipeline, batchSize=BATCH, maxAwaitTimeMS=wait))
 
     @property
     def ended(self) -> bool:

@@ -66,7 +66,7 @@ class Definition(BaseModel):
     min_interval: Duration | None = None
     refresh_every: Period | None = None
     timeout: Period | None = None
-    max_rows: Count | None = None
+    max_rows: Annotated[Count, Field(gt=0)] | None = None
     max_tombstones: Count | None = None
     queue: Text | None = None
     paused: StrictBool = False
