@@ -4,8 +4,10 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import aclosing, suppress
 from dataclasses import asdict
+from functools import lru_cache
 from typing import Any
 
+import bson
 from sse_starlette import EventSourceResponse, ServerSentEvent
 from starlette.requests import Request
 from starlette.responses import Response
@@ -14,13 +16,15 @@ from starlette.types import Receive, Scope, Send
 from materializer.client import Views
 from materializer.client.reports import Report, read_report, read_reports
 from materializer.errors import ViewError
+from materializer.pipeline.stages import collections_in
 from materializer.tasks import first_of
+from materializer.views.definition import Definition
 from materializer.web.followers import Followers
 from materializer.web.parameters import ChangesQuery, EventsQuery, query_of, view_name
 from materializer.web.responses import as_json, json_response, page_body
 from materializer.web.rows import first_page, has_news
 from storage import Page
-from storage.driver import Database
+from storage.driver import CODEC, Database
 
 PATIENCE = 15.0
 """Seconds that the database gets to answer."""
@@ -94,8 +98,18 @@ class _EventStream(EventSourceResponse):
 
 
 def _summary(report: Report) -> dict[str, Any]:
-    source = report.definition.get("source")
-    return {**report.status().as_dict(), "source": source if isinstance(source, str) else None}
+    collections = _collections_read(bson.encode(report.definition))
+    return {**report.status().as_dict(), "collections": collections}
+
+
+@lru_cache(maxsize=4096)  # a dashboard asks about every view, again and again
+def _collections_read(definition: bytes) -> tuple[str, ...]:
+    """The source first. A refused view reads none."""
+    try:
+        view = Definition.parse(bson.decode(definition, CODEC))
+    except ViewError:
+        return ()
+    return (view.source, *sorted(collections_in(view.pipeline) - {view.source}))
 
 
 def _message(page: Page, retry: int | None = None) -> ServerSentEvent:

@@ -23,7 +23,7 @@ from storage.driver import Database
 log = structlog.get_logger()
 
 _LOOK_AGAIN = 1.0
-"""Seconds between checks that a view still has its target. The stream stays that long for a next long poll."""
+"""Seconds between checks that a view still has its target. An idle stream stays until the next one."""
 _LOOK_AGAIN_FOR_TARGET = 0.1
 _SHARE_OF_POOL = 0.8
 """Each change stream holds a connection, and reads need the rest."""

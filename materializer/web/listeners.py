@@ -59,7 +59,7 @@ async def _running(app: ASGIApp, listener: socket) -> AsyncIterator[None]:
         server.should_exit = True
         await asyncio.wait([task], timeout=_GRACE)
         for connection in list(server.server_state.connections):
-            connection.transport.abort()  # a client that has stopped reading would hold a polite close for ever
+            connection.transport.abort()  # a client that reads nothing would hold a polite close for ever
         await asyncio.wait([task], timeout=_GRACE)
         for request in list(server.server_state.tasks):
             request.cancel()

@@ -1,0 +1,52 @@
+# Prometheus alert rules. Name this file under `rule_files`, and scrape the daemons as the job "materializer".
+groups:
+  - name: materializer
+    rules:
+      - alert: MaterializerDown
+        expr: absent(up{job="materializer"} == 1)
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: No daemon answers, so no view is being kept current.
+
+      - alert: MaterializerViewFailing
+        expr: max by (view) (materializer_view_state{state=~"errored|cycle"}) == 1
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "The view {{ $labels.view }} is failing. `materializer status` gives the cause."
+
+      - alert: MaterializerViewBehind
+        expr: >
+          max by (view) (materializer_view_lag_seconds) > 60
+          and on (view) materializer_view_state{state="ok"} == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The view {{ $labels.view }} is {{ $value | humanizeDuration }} behind."
+
+      - alert: MaterializerViewStillBuilding
+        expr: max by (view) (materializer_view_state{state="building"}) == 1
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: "The view {{ $labels.view }} has been building for an hour."
+
+      - alert: MaterializerViewKeepsRebuilding
+        expr: sum by (view, reason) (increase(materializer_fallbacks_total[30m])) > 5
+        labels: {severity: warning}
+        annotations:
+          summary: "The incremental view {{ $labels.view }} keeps being rebuilt: {{ $labels.reason }}."
+
+      - alert: MaterializerWriteConflicts
+        expr: sum by (view) (rate(materializer_conflicts_total[10m])) > 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Something else writes to the target of the view {{ $labels.view }}."
+
+      - alert: MaterializerStreamUnstable
+        expr: increase(materializer_stream_reconnects_total[10m]) > 10
+        labels: {severity: warning}
+        annotations:
+          summary: "The change stream of {{ $labels.instance }} keeps breaking. Check the replica set and the network."

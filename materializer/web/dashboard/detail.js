@@ -1,0 +1,90 @@
+// The chosen view: its facts, error, pipeline and explanation.
+
+import { get, messageOf, viewPath } from "./api.js";
+import { byId, html, showText } from "./dom.js";
+import { cell, count, duration, literal, stateText } from "./format.js";
+import { followRows } from "./rows.js";
+
+const ASK_AGAIN_MS = 10_000; // an edit of the pipeline need not show in the view's status
+const PIPELINE_WIDTH = 52;
+
+let current;
+
+export function showDetail(view) {
+  byId("detail").hidden = !view;
+  if (current?.view.name !== view?.name) choose(view);
+  if (!view) return;
+  current.view = view;
+  showText(byId("name"), view.name);
+  byId("state").className = `state ${view.state}`;
+  showText(byId("state"), stateText(view));
+  showText(byId("error"), view.error);
+  showFacts(view);
+  const standing = `${view.state} ${view.strategy} ${view.error}`;
+  if (standing !== current.standing || performance.now() - current.asked > ASK_AGAIN_MS) {
+    Object.assign(current, { standing, asked: performance.now() });
+    describe(current);
+  }
+}
+
+function choose(view) {
+  current?.leaving.abort();
+  current = view && { view, leaving: new AbortController() };
+  byId("pipeline").replaceChildren();
+  byId("explanation").replaceChildren();
+  const choice = current;
+  if (choice) followRows(() => choice.view, choice.leaving.signal);
+}
+
+function showFacts(view) {
+  const facts = {
+    Strategy: view.strategy,
+    Rows: count(view.rows),
+    Lag: duration(view.lag_seconds),
+    "As of": view.as_of && new Date(view.as_of.$timestamp.t * 1000).toLocaleTimeString("en-GB"),
+    Source: view.collections[0],
+    Target: view.target,
+    Partition: view.partition === null ? null : cell(view.partition),
+  };
+  const known = Object.entries(facts).filter(([, text]) => text);
+  byId("facts").replaceChildren(
+    ...known.map(([name, text]) => html("div", {}, html("dt", {}, name), html("dd", { title: text }, text))),
+  );
+}
+
+async function describe(choice) {
+  const { signal } = choice.leaving;
+  try {
+    const { definition, explanation } = await get(viewPath(choice.view.name), signal);
+    const described = literal([definition, explanation]);
+    if (described === choice.described) return;
+    choice.described = described;
+    byId("pipeline").replaceChildren(...highlighted(pipelineText(definition.pipeline)));
+    byId("explanation").replaceChildren(...explained(explanation));
+  } catch (error) {
+    if (!signal.aborted && !choice.described) byId("explanation").replaceChildren(messageOf(error));
+  }
+}
+
+function pipelineText(pipeline) {
+  if (!Array.isArray(pipeline)) return cell(pipeline);
+  return pipeline.map((stage) => literal(stage, PIPELINE_WIDTH)).join(",\n") || "[]";
+}
+
+function highlighted(text) {
+  return text
+    .split(/("(?:[^"\\]|\\.)*"|\$\w+)/)
+    .map((part, index) => (index % 2 ? html("span", { class: part[0] === "$" ? "operator" : "text" }, part) : part));
+}
+
+function explained(explanation) {
+  if (!explanation) return [html("p", { class: "note" }, "The view has no plan, as its definition is refused.")];
+  const paragraph = (title, ...parts) => html("p", {}, html("b", {}, title), ...parts);
+  return [
+    paragraph(`Why ${explanation.strategy}`, explanation.reason),
+    ...explanation.collections.map((read) => paragraph(`A change to ${read.collection} costs`, read.cost)),
+    paragraph("A row's identity", explanation.identity),
+    ...explanation.advice.map((advice) => paragraph("Advice", advice)),
+    ...explanation.indexes.map((index) => paragraph(`An index ${index.purpose}`, html("code", {}, index.command))),
+  ];
+}

@@ -1,0 +1,14 @@
+import pytest
+
+from tests.web.site import listening
+
+
+@pytest.fixture
+async def daemon(harness):
+    return await harness.start()
+
+
+@pytest.fixture
+async def http(daemon, db):
+    async with listening(daemon, db) as http:
+        yield http
