@@ -115,6 +115,7 @@ class Coordinator:
 
     def close(self) -> None:
         self._closing = True
+        self.reporter.leave()
         for worker in self.workers.values():
             worker.retire(abort=False)
 
@@ -232,7 +233,7 @@ class Coordinator:
         if self.workers.get(name) is worker:
             del self.workers[name]
             self._host.metrics.forget(name)
-        if not task.cancelled() and task.exception():
+        if not worker.retiring or (not task.cancelled() and task.exception()):
             self._died(task)
 
 

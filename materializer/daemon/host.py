@@ -49,6 +49,8 @@ class Host:
                 await work()
             except PyMongoError as error:
                 log.warning("cleanup_failed", error=message_of(error))
+            except Exception:
+                log.exception("cleanup_failed")
 
         task = asyncio.create_task(attempt(), name="materializer tidy")
         self.tidying.add(task)

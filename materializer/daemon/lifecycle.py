@@ -6,10 +6,11 @@ import secrets
 import socket
 import time
 from collections.abc import Callable, Mapping
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack
 from functools import partial
 from typing import Any, Self
 
+import pymongo
 import structlog
 from prometheus_client import CollectorRegistry
 from pymongo.errors import PyMongoError
@@ -41,8 +42,9 @@ _CONTROL_CONNECTIONS = 8
 _CONTROL_TIMEOUT_MS = 15_000
 _FORGET_AFTER = 86_400
 """Seconds after which the heartbeat and the tick of a dead daemon are deleted."""
-_DRAINING = 0.7
-"""The share of `close_timeout` that runs in flight get; the rest is for releasing and closing."""
+_DRAINING, _HANDING_OVER = 0.7, 0.9
+"""The shares of `close_timeout` after which runs in flight, and then the releases, are given up."""
+_MOMENT = 0.05
 
 
 class Materializer:
@@ -68,6 +70,7 @@ class Materializer:
         self._generations = GenerationOptions(self._clock, self.settings.generation_grace, hints, target_id)
         self._clients = AsyncExitStack()
         self._tasks: list[asyncio.Task[None]] = []
+        self._starting: asyncio.Task[Coordinator] | None = None
         self._running: tuple[Host, Coordinator] | None = None
         self._closing: asyncio.Task[None] | None = None
         self._closed = asyncio.Event()
@@ -80,7 +83,7 @@ class Materializer:
     @property
     def healthy(self) -> bool:
         """Whether it is running and its own ticks are coming back."""
-        if self._running is None or self._closing is not None:
+        if self._running is None or not self._tasks or self._closing is not None:
             return False
         feed = self._running[0].feed
         return time.monotonic() - feed.heard < max(self.settings.lease / 2, 15 if feed.sharded else 1)
@@ -98,11 +101,16 @@ class Materializer:
 
     async def start(self) -> None:
         """Returns once the stream is open and the definitions have been read."""
-        if self._running or self._closing:
+        if self._starting or self._closing:
             raise MaterializerError("This daemon has been started before.", "Make a new Materializer.")
+        # A task of its own, so that `close` can end it at any point.
+        self._starting = asyncio.create_task(self._assemble(), name="materializer start")
         try:
-            coordinator = await self._assemble()
-            await first_of(coordinator.ready.wait(), self._closed.wait())
+            await asyncio.wait([self._starting])
+            if self._starting.cancelled():
+                await self._closed.wait()
+            else:
+                await first_of(self._starting.result().ready.wait(), self._closed.wait())
         except BaseException as error:
             await self.close()
             if isinstance(error, PyMongoError):
@@ -146,19 +154,18 @@ class Materializer:
                 await bookkeeping(control, TICKS).create_index("at", expireAfterSeconds=_FORGET_AFTER)
                 await feed.start()
                 coordinator = Coordinator(host, self._died)
+                self._running = host, coordinator  # from here on there may be a heartbeat to delete
                 await coordinator.reporter.report()
                 break
             except PyMongoError as error:
                 if not is_passing(error) or time.monotonic() > deadline:
                     raise
                 await asyncio.sleep(0.2)
-        if self._closing is None:
-            self._running = host, coordinator
-            duties = (coordinator.serve, coordinator.catch_up.serve, coordinator.reporter.serve)
-            for duty in (feed.follow, feed.keep_ticking, *duties):
-                self._tasks.append(asyncio.create_task(duty(), name=f"materializer {duty.__qualname__}"))
-                self._tasks[-1].add_done_callback(self._died)
-            log.info("daemon_started", daemon=self.id, database=db.name, queues=list(settings.served_queues))
+        duties = (coordinator.serve, coordinator.catch_up.serve, coordinator.reporter.serve)
+        for duty in (feed.follow, feed.keep_ticking, *duties):
+            self._tasks.append(asyncio.create_task(duty(), name=f"materializer {duty.__qualname__}"))
+            self._tasks[-1].add_done_callback(self._died)
+        log.info("daemon_started", daemon=self.id, database=db.name, queues=list(settings.served_queues))
         return coordinator
 
     async def _connect(self, **options: Any) -> Database:
@@ -169,8 +176,9 @@ class Materializer:
         return db
 
     def _died(self, task: "asyncio.Task[None]") -> None:
-        if not task.cancelled() and self._failure is None:
-            self._failure = task.exception() or RuntimeError("it returned")
+        error = None if task.cancelled() else task.exception()
+        if self._failure is None and (error or self._closing is None):
+            self._failure = error or RuntimeError(f"{task.get_name()} ended")
             log.error("task_died", task=task.get_name(), exc_info=self._failure)
             self._begin_closing()
 
@@ -183,30 +191,35 @@ class Materializer:
 
     def _begin_closing(self) -> "asyncio.Task[None]":
         if self._closing is None:
+            if self._starting:
+                self._starting.cancel()
             if self._running:
                 self._running[1].close()
             self._closing = asyncio.create_task(self._close(), name="materializer close")
         return self._closing
 
     async def _close(self) -> None:
-        deadline = asyncio.get_running_loop().time() + self.settings.close_timeout
+        began, timeout = time.monotonic(), self.settings.close_timeout
         try:
+            await cancel([self._starting] if self._starting else [])
             if self._running:
-                await self._wind_down(*self._running, deadline)
-            with suppress(TimeoutError):
-                async with asyncio.timeout(max(deadline - asyncio.get_running_loop().time(), 0.5)):
-                    await self._clients.aclose()
+                await self._wind_down(*self._running, _HANDING_OVER * timeout)
+            # The driver's own time limit, since cancelling this would leave its monitors running.
+            with pymongo.timeout(max(began + timeout - time.monotonic(), _MOMENT)):
+                await self._clients.aclose()
         finally:
             self._closed.set()
 
-    async def _wind_down(self, host: Host, coordinator: Coordinator, deadline: float) -> None:
+    async def _wind_down(self, host: Host, coordinator: Coordinator, timeout: float) -> None:
+        handing_over = asyncio.create_task(self._hand_over(host, coordinator), name="materializer hand-over")
         try:
-            with suppress(TimeoutError, PyMongoError):
-                async with asyncio.timeout_at(deadline):
-                    await self._hand_over(host, coordinator)
+            await asyncio.wait([handing_over], timeout=timeout)
         finally:
-            await cancel([*self._tasks, *coordinator.tasks.values(), *host.tidying])
+            await cancel([handing_over, *self._tasks, *coordinator.tasks.values()])
+            await cancel(host.tidying)
             coordinator.reporter.stop_timer()
+        if handing_over.cancelled() or handing_over.exception():
+            log.warning("hand_over_unfinished", daemon=self.id)
         log.info("daemon_stopped", daemon=self.id)
 
     async def _hand_over(self, host: Host, coordinator: Coordinator) -> None:

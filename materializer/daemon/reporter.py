@@ -14,10 +14,11 @@ from materializer.daemon.host import Host
 from materializer.daemon.metrics import Reading
 from materializer.daemon.worker import Worker
 from materializer.faults import message_of
-from materializer.records import STATUS
+from materializer.records import STATUS, VIEWS
 from materializer.records.heartbeats import beat, members, period_of
 from materializer.tasks import set_within
-from storage.driver import Document, bookkeeping
+from materializer.views.definition import name_of_id
+from storage.driver import Document, bookkeeping, find
 
 log = structlog.get_logger()
 
@@ -38,6 +39,7 @@ class Reporter:
         self._host, self._workers, self._applied, self._saw_members = host, workers, applied, saw_members
         self._db = host.feed.db
         self._period = period_of(host.settings.lease)
+        self._queues = list(host.settings.served_queues)
         self._changed: set[Worker] = set()
         self._due = asyncio.Event()
         self._timer: asyncio.TimerHandle | None = None
@@ -53,6 +55,11 @@ class Reporter:
         if self._timer is None or not loop.time() < self._timer.when() <= loop.time() + delay:
             self.stop_timer()
             self._timer = loop.call_later(delay, self._host.feed.tick)
+
+    def leave(self) -> None:
+        """Serve no queue any more, so that other daemons take the idle views while the last runs end."""
+        self._queues = []
+        self._due.set()
 
     def stop_timer(self) -> None:
         if self._timer is not None:
@@ -77,7 +84,7 @@ class Reporter:
         host, changed, self._changed = self._host, self._changed, set()
         statuses = [w.standing.document(host.id, w.lease) for w in changed if w.lease and w.spec.declared]
         heartbeat = {
-            "queues": list(host.settings.served_queues),
+            "queues": self._queues,
             "sessions": host.slots.session_ids,
             "claims": host.claims,
             "cut": host.feed.cut,
@@ -114,11 +121,23 @@ class Reporter:
             for status in statuses
         ]
         try:
-            await bookkeeping(self._db, STATUS).bulk_write(replacements, ordered=False)
+            result = await bookkeeping(self._db, STATUS).bulk_write(replacements, ordered=False)
+            created = list(result.upserted_ids)
         except BulkWriteError as error:  # a duplicate is the status of a later term, which stands
             faults = error.details["writeErrors"]
             if not faults or any(fault["code"] != _DUPLICATE_KEY for fault in faults):
                 raise
+            created = [upsert["index"] for upsert in error.details["upserted"]]
+        if created:
+            await self._withdraw_if_removed([statuses[index] for index in created])
+
+    async def _withdraw_if_removed(self, statuses: list[Document]) -> None:
+        """The last status of a removed view can land after the clean-up, and would stay for ever."""
+        which = {"_id": {"$in": [status["_id"] for status in statuses]}}
+        found = await find(bookkeeping(self._db, VIEWS), which, projection={"_id": 1})
+        declared = {name_of_id(definition["_id"]) for definition in found}
+        if removed := [{"_id": s["_id"], "term": s["term"]} for s in statuses if s["view"] not in declared]:
+            await bookkeeping(self._db, STATUS).delete_many({"$or": removed})
 
     async def _look_around(self) -> None:
         now, last, self._beaten = time.monotonic(), self._beaten, time.monotonic()

@@ -3,6 +3,7 @@
 import asyncio
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 from datetime import datetime
 from typing import Protocol
 
@@ -99,6 +100,8 @@ class Worker:
         if abort:
             if self.upkeep:
                 self.upkeep.freeze()
+            if self.lease:  # on Python 3.11 the driver can swallow a cancellation
+                self.lease.revoked = True
             if self._work:
                 self._work.cancel()
 
@@ -111,8 +114,9 @@ class Worker:
         try:
             await asyncio.wait([self._work])
         finally:
-            self._work.cancel()
-            await asyncio.wait([self._work])
+            while self._work.cancel():  # each further cancellation of this task is passed on too
+                with suppress(asyncio.CancelledError):
+                    await asyncio.wait([self._work])
         if not self._work.cancelled():
             self._work.result()
         await self._release()

@@ -78,6 +78,19 @@ class ReplicaSet(Deployment):
                 client.admin.command("replSetFreeze", 0)
         return self.primary()
 
+    def wait_for_members(self) -> None:
+        """Wait until there is a primary, and every other node is a secondary."""
+        for _ in attempts("the replica set to form"):
+            for node in self.nodes:
+                node.check_running()
+            hellos = [self._hello(node) for node in self.nodes]
+            if all(hello.get("secondary") for hello in hellos) and self._size > 1:
+                self._call_election()
+            elif any(hello.get("isWritablePrimary") for hello in hellos) and all(
+                hello.get("isWritablePrimary") or hello.get("secondary") for hello in hellos
+            ):
+                return
+
     def _launch(self, cleanup: ExitStack) -> str:
         mongod = find_mongod(self._mongod)
         if self._directory:
@@ -97,7 +110,7 @@ class ReplicaSet(Deployment):
                 cleanup.callback(node.stop)
         start_together(self.nodes)
         self._configure()
-        self._wait_for_members()
+        self.wait_for_members()
         if self._auth:
             self._create_user()
         login = f"{_USER}:{self._credentials['password']}@" if self._auth else ""
@@ -127,18 +140,6 @@ class ReplicaSet(Deployment):
                 except OperationFailure as error:
                     if error.code not in (_NOT_YET_INITIALIZED, _CONFIGURATION_IN_PROGRESS):
                         raise
-
-    def _wait_for_members(self) -> None:
-        for _ in attempts("the replica set to form"):
-            for node in self.nodes:
-                node.check_running()
-            hellos = [self._hello(node) for node in self.nodes]
-            if all(hello.get("secondary") for hello in hellos) and self._size > 1:
-                self._call_election()
-            elif any(hello.get("isWritablePrimary") for hello in hellos) and all(
-                hello.get("isWritablePrimary") or hello.get("secondary") for hello in hellos
-            ):
-                return
 
     def _call_election(self) -> None:
         # This only saves the election timeout: if it is refused, an election follows anyway.

@@ -6,22 +6,23 @@ condition of the term, the definition and the run number. So safety never rests 
 that wrongly thinks that it holds a view commits nothing, and a commit cannot be applied twice.
 """
 
+import asyncio
 from dataclasses import dataclass, replace
 from typing import Any
 
-import pymongo
 from bson import Int64, Timestamp
-from pymongo.errors import DuplicateKeyError, PyMongoError
+from pymongo.errors import DuplicateKeyError
 
 from materializer.records import DAEMONS, FORMAT, LEASES
 from materializer.records.format import readable
 from materializer.records.heartbeats import ALIVE, end_sessions, vouched_time
 from materializer.records.progress import Progress
+from materializer.tasks import first_of
 from storage.driver import Database, Document, aggregate, bookkeeping
 from storage.errors import Overtaken
 from storage.transaction import Write
 
-_CLAIM_TIMEOUT = 2.0
+_BLOCKED_AFTER = 2.0
 
 
 class LeaseLost(Overtaken):
@@ -36,13 +37,16 @@ class Lease:
     definition: str
     run: int
     progress: Progress
+    revoked: bool = False
+    """Set by its own holder, for a run that must not commit."""
 
     def fence(self, progress: Progress) -> Write:
         """The write that a commit must contain. Call `committed` once it has."""
+        lost = LeaseLost(f"Lost the lease of {self.view!r}.")
+        if self.revoked:
+            raise lost
         change = {"$set": {"run": self.run + 1, "progress": progress.document()}}
-        return Write.update(
-            LEASES, [(self._held, change)], or_else=LeaseLost(f"Lost the lease of {self.view!r}.")
-        )
+        return Write.update(LEASES, [(self._held, change)], or_else=lost)
 
     def committed(self, progress: Progress) -> None:
         self.run += 1
@@ -70,12 +74,11 @@ async def release(db: Database, view: str, daemon: str, lease: Lease | None, tim
     """`time` is a cut at which the rows were still right. With no `lease`, undoes an unanswered claim."""
     held: Document = {"_id": view, "holder": daemon}
     change: Document = {"$set": {"holder": None}, "$inc": {"term": 1}}
-    leases = bookkeeping(db, LEASES)
     if lease is not None and time is not None:
         later = {**change, "$max": {"progress.time": time}}
-        if (await leases.update_one({**held, "term": lease.term}, later)).matched_count:
+        if await _update(db, {**held, "term": lease.term}, later):
             return
-    await leases.update_one(held, change)
+    await _update(db, held, change)
 
 
 async def claim(
@@ -104,17 +107,25 @@ async def claim(
     # From the cluster time, so that terms still rise after a lease was deleted.
     term = Int64(max(old["term"] + 1, now.time << 30 | now.inc))
     held = {"format": FORMAT, "holder": daemon, "term": term, "claim": number, "definition": definition}
+    unchanged = {"_id": view, "term": old["term"], "run": old["run"]}
     try:
-        with pymongo.timeout(_CLAIM_TIMEOUT):
-            await leases.update_one(
-                {"_id": view, "term": old["term"], "run": old["run"]},
-                {"$set": {**held, "progress": progress.document()}},
-                upsert=True,
-            )
+        await _update(db, unchanged, {"$set": {**held, "progress": progress.document()}}, upsert=True)
     except DuplicateKeyError:
         return None
-    except PyMongoError as error:
-        if error.timeout and holder is not None:  # an open transaction has the document
-            await end_sessions(db, holder)
-        raise
     return Lease(db, view, term, definition, old["run"], progress)
+
+
+async def _update(db: Database, which: Document, change: Document, *, upsert: bool = False) -> bool:
+    """Whether a lease matched. With no time limit, which a server that is merely slow would never meet."""
+    update = asyncio.ensure_future(bookkeeping(db, LEASES).update_one(which, change, upsert=upsert))
+    await first_of(update, _unblock(db, which))
+    return bool(update.result().matched_count)
+
+
+async def _unblock(db: Database, which: Document) -> None:
+    """A write that stays unapplied is waiting for a transaction that the holder could not abort."""
+    while True:
+        await asyncio.sleep(_BLOCKED_AFTER)
+        lease = await bookkeeping(db, LEASES).find_one(which)
+        if lease and (heartbeat := await bookkeeping(db, DAEMONS).find_one({"_id": lease["holder"]})):
+            await end_sessions(db, heartbeat)
