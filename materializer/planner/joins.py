@@ -32,7 +32,7 @@ def plan_joins(
             untraced[nested] = "it is read inside the sub-pipeline of a $lookup"
         if (collection := collection_of(stage)) is None:
             continue
-        equality = _equality(stage)
+        equality = equality_of(stage)
         if equality is None:
             untraced[collection] = "its $lookup has no equality between a local and a foreign field"
         elif join := _trace(collection, *equality, stages[:index], len(head), group, joins):
@@ -44,7 +44,7 @@ def plan_joins(
     return tuple(joins.values()), untraced
 
 
-def _equality(lookup: Stage) -> tuple[Path, Path, bool] | None:
+def equality_of(lookup: Stage) -> tuple[Path, Path, bool] | None:
     """The local path, the foreign path, and whether they are compared as a query does."""
     spec = lookup["$lookup"]
     if "localField" in spec and "foreignField" in spec:

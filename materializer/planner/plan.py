@@ -64,6 +64,10 @@ class Group:
     spelled: bool
     """Whether later stages turn numbers into text, so that 2 and 2.00 differ."""
 
+    @property
+    def has_extremes(self) -> bool:
+        return any(spec.keys() & {"$min", "$max"} for name, spec in self.spec.items() if name != "_id")
+
 
 @dataclass(frozen=True)
 class Plan:

@@ -18,6 +18,7 @@ from materializer.strategies.tracing import trace
 from storage.driver import Document
 
 _MAX_CHANGED_BYTES = 8_000_000
+_MAX_INDEX_FIELDS = 32
 
 States = dict[bytes, Document | None]
 
@@ -62,8 +63,10 @@ def _leading_count(tail: Pipeline) -> int:
     if names[:2] != ["$sort", "$limit"] and names != ["$sort", "$skip", "$limit"]:
         return 0
     counts = [spec for _, spec in stages[1 : names.index("$limit") + 1]]
-    plain = all(isinstance(value, int | float) for value in (*counts, *stages[0][1].values()))
-    return int(sum(counts)) if plain and len(stages[0][1]) < 32 else 0
+    directions = stages[0][1].values()
+    plain = all(isinstance(count, int | float) and 0 <= count < 2**31 for count in counts)
+    indexable = len(directions) < _MAX_INDEX_FIELDS and all(direction in (1, -1) for direction in directions)
+    return int(sum(counts)) if plain and indexable else 0
 
 
 def _input(run: Run, changed: dict[bytes, bytes | None]) -> Pipeline:
