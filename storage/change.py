@@ -39,7 +39,7 @@ def put(document: Document, stored: Document | None) -> Change | None:
     if stored is None:
         return Change(key, body)
     number, place = stored.pop("_seq", None), stored.pop("_ord", None)
-    if number is not None and place is not None and bson.encode(stored) == body:
+    if number is not None and isinstance(place, int) and bson.encode(stored) == body:
         return None
     in_place = bson.encode({"_id": stored["_id"]}) == bson.encode({"_id": document["_id"]})
     return Change(

@@ -15,6 +15,9 @@ from storage.numbers import Reservation, release, take
 from storage.prune import prune
 from storage.transaction import Backoff, Write, transact
 
+TALLY = 2**31
+"""Keeps the sum of any number of rows within a long."""
+
 _NEW_NUMBERS = 3
 
 
@@ -25,6 +28,14 @@ class Mark(NamedTuple):
     as_of: Timestamp | None
     unfinished: bool
     rows: int
+    tally: int = 0
+    """The sum of the rows' numbers, each modulo `TALLY`. The commit adds those that it gives out."""
+
+
+def tally_of(changes: Sequence[Change], last: int) -> int:
+    """Of the rows that these changes write, when the last change gets this number."""
+    numbers = enumerate(changes, last - len(changes) + 1)
+    return sum(number % TALLY for number, change in numbers if change.body is not None)
 
 
 async def commit(
@@ -52,7 +63,8 @@ async def commit(
     def writes(moved: Document) -> list[Write]:
         if taken is not None:
             taken(moved)
-        return [*_mark_writes(log, moved, mark, moved["counter"]), *_log_writes(log, moved, changes, replace)]
+        left = mark and mark._replace(tally=mark.tally + tally_of(changes, moved["counter"]))
+        return [*_mark_writes(log, moved, left, moved["counter"]), *_log_writes(log, moved, changes, replace)]
 
     return await commit_numbered(
         log,

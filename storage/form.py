@@ -60,6 +60,15 @@ class Form:
     def holds(self, stored: Mapping[str, Any]) -> bool:
         return self.partition is None or _same(stored.get(self.partition_field), self.partition)
 
+    def matches(self, stored: Mapping[str, Any]) -> bool:
+        """As the server matches `scope`, which also looks into an array."""
+        if self.partition is None:
+            return True
+        value = stored.get(self.partition_field)
+        if type(value) is type(self.partition) and value == self.partition:
+            return True
+        return any(_same(item, self.partition) for item in (value if isinstance(value, list) else [value]))
+
     def index(self, *keys: tuple[str, Any]) -> list[tuple[str, Any]]:
         return [*((field, 1) for field in self.scope), *keys]
 

@@ -41,6 +41,18 @@ async def own(log: Log, state: LogState, owner: str, order: Document | None) -> 
     return state
 
 
+async def reserve(log: Log, owner: str) -> None:
+    """Keep applications out of a partition whose owner writes no change log."""
+    change: Document = {"owner": owner, "derived": False}
+    head = (await log.state()).head
+    if head is None:
+        await log.begin_epoch(None)
+        change["uuids"] = []  # so that whoever opens the log later makes its indexes
+    elif head["owner"] == owner:
+        return
+    await resolved(log.logs.update_one({"_id": log.head_id}, {"$set": change}))
+
+
 async def disown(log: Log, owner: str, *, derived: bool = True) -> None:
     """Leave the rows. While they stay `derived`, readers keep their `as_of` and a view may take them over."""
     released = {"owner": None} if derived else {"owner": None, "derived": False}

@@ -15,7 +15,7 @@ _TRIES = 5
 
 async def begin_epoch(db: Database, record: Document) -> None:
     if record["form"] == "generations":
-        change = {"$set": {"epoch": secrets.token_hex(8)}}
+        change = {"$set": {"epoch": secrets.token_hex(8), "renew": True}}
         await resolved(bookkeeping(db, TARGETS).update_one({"_id": record["_id"]}, change))
         return
     log = _log(db, record)
@@ -27,6 +27,7 @@ async def purge(db: Database, record: Document) -> None:
     """Of a view that has been deleted."""
     name = record["owner"]
     if record["form"] == "generations":
+        await disown(_log(db, record), name)
         await resolved(
             bookkeeping(db, TARGETS).delete_one({"_id": record["_id"], "owner": {"$in": [name, None]}})
         )

@@ -11,7 +11,6 @@ from storage import Forbidden, default_row_key
 from storage.driver import Database, Document, bookkeeping, find, resolved
 from storage.form import Form
 from storage.keys import RowKey
-from storage.log import NUMBERED
 from storage.query import Sort, sort_keys, within
 from storage.reader import reading_codec
 
@@ -106,5 +105,6 @@ def _own_ids(record: Document) -> bool:
 
 
 def _query(record: Document, filter: Mapping[str, Any] | None) -> Document:
-    rows = {**rows_filter(record), **(NUMBERED if record["form"] == "versioned" else {})}
+    keyed = {"_key": {"$type": "string", "$not": {"$type": "array"}}}
+    rows = form_of(record).rows() if record["form"] == "versioned" else {**rows_filter(record), **keyed}
     return within(rows, filter, own_ids=_own_ids(record))

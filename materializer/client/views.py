@@ -19,6 +19,7 @@ from materializer.client.waiting import Outcome, Patience, Until, Waiter
 from materializer.errors import ViewError
 from materializer.planner import Facts, Plan, make_plan
 from materializer.records import LEASES, TARGETS, VIEWS
+from materializer.targets.ownership import give_up
 from materializer.views.definition import Definition
 from materializer.views.status import Status
 from storage.driver import CODEC, Database, Document, aggregate, bookkeeping, resolved
@@ -92,7 +93,9 @@ class Views:
         """Compare the rows with a fresh run of the pipeline at the same cluster time."""
         patience = Patience(self._db, timeout)
         while True:
-            status = await self._waiter.wait(name, None, patience, None)
+            report = await read_report(self._db, name)
+            at_rest = report.is_abandoned and report.is_current and report.stored["state"] == "ok"
+            status = report.status() if at_rest else await self._waiter.wait(name, None, patience, None)
             report = await read_report(self._db, name)
             found, stored_at = await snapshot_of(self._db, LEASES, {"_id": name})
             progress = found[0]["progress"] if found else {}
@@ -139,6 +142,7 @@ class Views:
             raise unknown(name)
         if purge and record is not None:
             await administration.purge(self._db, record)
+        await give_up(self._db, name)  # a daemon would too, but none may be running
 
     async def reset(self, names: Names | None = None) -> None:
         """Start a new epoch and a rebuild, so that every reader starts over. With no name, of all views."""

@@ -9,7 +9,7 @@ from pymongo.errors import PyMongoError
 
 from materializer.daemon.registry import Spec
 from materializer.feed.causes import Cause
-from materializer.feed.cuts import Cut, Touched, pack_id
+from materializer.feed.cuts import Cut, Touched, pack_id, unpack_ids
 from materializer.feed.snapshots import Snapshot, id_filters
 from materializer.tasks import together
 from storage.driver import Database
@@ -116,7 +116,7 @@ class Router:
         return found
 
     async def _partitions(
-        self, cut: Cut, collection: str, field: str, touched: Touched, all_needed: bool
+        self, cut: Cut, collection: str, field: str, touched: Touched, in_target: bool
     ) -> _Partitions | None:
         """Where the documents were and are, read from snapshots; None if that cannot be told."""
         ids, seen = touched.ids(), set()
@@ -139,8 +139,15 @@ class Router:
                 value = document.get(field)
                 for partition in value if isinstance(value, list) else [value]:
                     partitions[pack_id(canonical(partition))].add(packed)
-        # A row can be committed and deleted by hand within one cut, and then be in neither snapshot.
-        return None if all_needed and not ids <= seen else partitions
+        if not in_target:
+            return partitions
+        # A row can be committed, and then deleted or moved by hand, within one cut. No snapshot has that.
+        for packed, stored_id in zip(ids, unpack_ids(ids), strict=True):
+            if isinstance(stored_id, Mapping) and "_partition" in stored_id:
+                partitions[pack_id(canonical(stored_id["_partition"]))].add(packed)
+            elif packed not in seen:
+                return None
+        return partitions
 
 
 def _of_writes(
@@ -156,4 +163,4 @@ def _of_writes(
 
 
 def _address(scope: Mapping[str, Any]) -> tuple[str | None, bytes]:
-    return next(((field, pack_id(partition)) for field, partition in scope.items()), _NO_PARTITION)
+    return next(((field, pack_id(canonical(partition))) for field, partition in scope.items()), _NO_PARTITION)

@@ -39,6 +39,8 @@ def _filtered(pipeline: Pipeline, scope: dict[str, Any]) -> Pipeline:
     """`$geoNear` and a `$match` with `$text` must stay first, so the filter goes into them."""
     if pipeline:
         name, spec = parts(pipeline[0])
+        if name == "$documents":  # the collection is named, but not read
+            return pipeline
         if name == "$geoNear":
             return [{name: _narrowed(spec, "query", scope)}, *pipeline[1:]]
         if name == "$match" and "$text" in operators(pipeline[0]):

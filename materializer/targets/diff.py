@@ -6,14 +6,15 @@ from typing import Any
 
 from materializer.errors import ViewError
 from materializer.feed.cuts import pack_id
-from materializer.feed.snapshots import Batches, id_filters
+from materializer.feed.snapshots import Batches, id_filters, in_chunks
 from materializer.pipeline.identity import NoIdentity
 from materializer.targets.spool import Spool
 from materializer.targets.target import Target
 from materializer.tasks import together
-from storage.change import put, removal
+from storage.change import Change, removal
 from storage.driver import Document
 from storage.form import BOOKKEEPING
+from storage.keys import canonical
 
 
 class Drift(Exception):
@@ -76,7 +77,7 @@ class Diff:
             self.given.add(digest)
             self.rows += not held
             self._matched += old is not None
-            if change := put(document, old):
+            if change := target.change(document, old):
                 self._spool.add(change)
         self._check_size(self.rows - len(self._before))
 
@@ -85,11 +86,14 @@ class Diff:
         target = self._target
         if self.members is None or self.empty or await target.count(target.documents) == self._matched:
             return
-        bookkeeping = {"$project": {"_key": 1, "_seq": 1, "_ord": 1, "_gen": 1}}
+        bookkeeping = {"$project": dict.fromkeys(["_key", "_seq", "_ord", "_gen", *target.form.scope], 1)}
         async for batch in target.scan(target.documents, bookkeeping):
             for stored in batch:
-                if not self._is_dealt_with(stored):
+                if self._is_displaced(stored):
+                    continue
+                if not (target.is_row(stored) and self._is_in_result(stored["_key"])):
                     self._remove(stored)
+                    self._bury_former_key(stored)
 
     def finish(self) -> None:
         self._check_size(self.rows)
@@ -109,32 +113,41 @@ class Diff:
         self.rows -= len(missing)
 
     async def _make_room(self, documents: list[Document], stored: dict[str, Document]) -> None:
-        """A document that is no row, or a row under another key, may have the `_id` that a new row needs."""
-        for key in [key for key, old in stored.items() if self._is_displaced(old)]:
-            del stored[key]
+        """A document that is no row, or is another row, may have the `_id` or key that a row needs."""
+        target = self._target
+        for new in documents:
+            old = stored.get(new["_key"])
+            if old is not None and (self._is_displaced(old) or not _same_id(old, new)):
+                self._displace(stored.pop(new["_key"]))
         keys = {pack_id(new["_id"]): new["_key"] for new in documents if new["_key"] not in stored}
-        for query in id_filters(keys):
-            async for batch in self._target.scan({**self._target.documents, **query}):
+        queries = [{**target.displaceable, **query} for query in id_filters(keys)]
+        queries += [{**target.rows, "_key": {"$in": chunk}} for chunk in in_chunks(keys.values(), len)]
+        for query in queries:
+            async for batch in target.scan(query):
                 for old in batch:
-                    packed = pack_id(old["_id"])
-                    if self._is_displaced(old):
-                        continue
-                    self._displaced.add(_digest(packed))
-                    if packed in keys and not self._target.is_row(old) and "_ord" not in old:
-                        stored[keys[packed]] = old
-                    else:
-                        self._remove(old)
+                    key = keys.get(packed := pack_id(old["_id"]))
+                    if key is None or "_ord" in old or target.is_row(old) or self._is_displaced(old):
+                        self._displace(old)
+                    else:  # replaced where it is, so that a plain `find` never misses it
+                        self._displaced.add(_digest(packed))
+                        stored[key] = {"_id": old["_id"]}
+
+    def _displace(self, stored: Document) -> None:
+        if not self._is_displaced(stored):
+            self._displaced.add(_digest(pack_id(stored["_id"])))
+            self._remove(stored)
 
     def _is_displaced(self, stored: Document) -> bool:
         return bool(self._displaced) and _digest(pack_id(stored["_id"])) in self._displaced
 
-    def _is_dealt_with(self, stored: Document) -> bool:
-        if self._is_displaced(stored):
-            return True
-        if not self._target.is_row(stored) or self.members is None:
-            return False
-        digest = _digest(stored["_key"])
-        return digest in self.given or digest in self.members.digests
+    def _is_in_result(self, key: str) -> bool:
+        digest = _digest(key)
+        return digest in self.given or (self.members is not None and digest in self.members.digests)
+
+    def _bury_former_key(self, stored: Document) -> None:
+        key = self._target.former_key(stored) if self._target.is_row(stored) else None
+        if key is not None and not self._is_in_result(key):
+            self._spool.add(Change(key, None))
 
     def _remove(self, stored: Document) -> None:
         self._spool.add(removal(stored if self._target.is_row(stored) else {"_id": stored["_id"]}))
@@ -173,6 +186,10 @@ class Diff:
                 "Narrow the pipeline, or raise max_rows.",
                 code="too_many_rows",
             )
+
+
+def _same_id(one: Document, other: Document) -> bool:
+    return one["_id"] == other["_id"] or pack_id(canonical(one["_id"])) == pack_id(canonical(other["_id"]))
 
 
 def _digest(key: str | bytes) -> bytes:

@@ -44,18 +44,29 @@ class Hints:
         if self.publish is None:
             return
         try:
-            found = None if ids is None else list(ids())
-            reset = (
-                found is None or len(found) > MAX_IDS or any(not isinstance(name, str) for name, _ in found)
-            )
-            listed = [] if reset else found or []
-            changed = dict.fromkeys(name for name, there in listed if there)
-            removed = dict.fromkeys(name for name, _ in listed if name not in changed)
+            listed = _listed(view, ids)
+            changed = tuple(name for name, there in (listed or {}).items() if there)
+            removed = tuple(name for name, there in (listed or {}).items() if not there)
             topic = self.topic(view.target, view.partition) if callable(self.topic) else self.topic
             where = (topic or view.target, view.name, view.target, view.partition)
+            hint = ViewHint(uuid4().hex, *where, changed, removed, reset=listed is None)
             async with asyncio.timeout(_PUBLISH_TIMEOUT):
-                await resolved(
-                    self.publish(ViewHint(uuid4().hex, *where, tuple(changed), tuple(removed), reset))
-                )
+                await resolved(self.publish(hint))
         except Exception as error:
             log.warning("publish_failed", view=view.name, error=repr(error))
+
+
+def _listed(view: Definition, ids: Callable[[], Iterable[tuple[Any, bool]]] | None) -> dict[str, bool] | None:
+    """Each id and whether a row has it now, or None if a hint cannot list them."""
+    if ids is None:
+        return None
+    listed: dict[str, bool] = {}
+    try:
+        for name, there in ids():
+            if not isinstance(name, str):
+                return None
+            listed[name] = there or listed.get(name, False)
+    except Exception as error:
+        log.warning("row_id_failed", view=view.name, error=repr(error))
+        return None
+    return listed if len(listed) <= MAX_IDS else None

@@ -1,5 +1,6 @@
 """A target partition has one view, and a view never takes over documents that are someone else's."""
 
+from pymongo import IndexModel
 from pymongo.errors import DuplicateKeyError
 
 from materializer.catalog.collections import facts_of
@@ -8,12 +9,14 @@ from materializer.records import FORMAT, TARGETS, VIEWS
 from materializer.records.format import readable
 from materializer.targets.placement import Placement
 from materializer.views.definition import Definition
-from storage.driver import Database, Document, bookkeeping, find, list_collections
+from storage.driver import Database, Document, bookkeeping, find, list_collections, resolved
 from storage.errors import OwnershipLost
 from storage.log import LOGS, Log
 from storage.ownership import disown
 
 TARGET_TAKEN = "target_taken"
+
+_INDEXES = [IndexModel("owner"), IndexModel(["target", "partition_field"])]
 
 
 async def acquire(db: Database, view: Definition, placement: Placement) -> Document:
@@ -32,6 +35,8 @@ async def acquire(db: Database, view: Definition, placement: Placement) -> Docum
     await _refuse_unsuitable(db, view)
     if (old is None or old["owner"] != view.name) and not view.overwrite_target:
         await _refuse_occupied(db, view, placement, old)
+    if old is None:
+        await records.create_indexes(_INDEXES)
     fields = {
         "format": FORMAT,
         "owner": view.name,
@@ -56,9 +61,7 @@ async def give_up(db: Database, view: str, keep: str | None = None) -> None:
     records = bookkeeping(db, TARGETS)
     for record in await find(records, {"owner": view, "_id": {"$ne": keep}}):
         await disown(Log(db, record["target"], record["partition"]), view)
-        await bookkeeping(db, TARGETS).update_one(
-            {"_id": record["_id"], "owner": view}, {"$set": {"owner": None}}
-        )
+        await resolved(records.update_one({"_id": record["_id"], "owner": view}, {"$set": {"owner": None}}))
 
 
 async def _still_wants(db: Database, record: Document) -> bool:

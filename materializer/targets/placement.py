@@ -31,9 +31,8 @@ class Placement:
 
     @property
     def signature(self) -> list[Any]:
-        """What stored rows depend on. A function can only be told from another by its name."""
-        row_key = getattr(self.row_key, "__qualname__", type(self.row_key).__qualname__)
-        return [self.collection, self.form.scope, row_key]
+        """What stored rows depend on."""
+        return [self.collection, self.form.scope, _spelling(self.row_key)]
 
 
 def place(
@@ -56,13 +55,24 @@ def place(
     except StorageError as error:
         raise _unusable(view, str(error).rstrip(".")) from None
     max_tombstones = options.get("max_tombstones", settings.max_tombstones)
-    return Placement(
-        view.target,
-        form,
-        options.get("row_key", row_key),
-        max_tombstones if view.max_tombstones is None else view.max_tombstones,
-        options.get("write_lease", settings.write_lease),
-    )
+    write_lease, row_key = options.get("write_lease", settings.write_lease), options.get("row_key", row_key)
+    if not isinstance(max_tombstones, int) or max_tombstones < 0:
+        raise _unusable(view, f"max_tombstones is {max_tombstones!r:.60}, not a whole number from 0")
+    if not isinstance(write_lease, int | float) or not write_lease > 0:
+        raise _unusable(view, f"write_lease is {write_lease!r:.60}, not a number of seconds above 0")
+    if view.max_tombstones is not None:
+        max_tombstones = view.max_tombstones
+    return Placement(view.target, form, row_key, max_tombstones, write_lease)
+
+
+def _spelling(function: RowKey) -> list[Any]:
+    """Tells functions apart across restarts by name and code, though not by the data that they use."""
+    name = getattr(function, "__qualname__", type(function).__qualname__)
+    code = getattr(function, "__code__", None)
+    if code is None or function is default_row_key:
+        return [name]
+    constants = [repr(value) for value in code.co_consts if isinstance(value, str | int | float)]
+    return [name, code.co_code, code.co_names, constants]
 
 
 def _unusable(view: Definition, problem: str) -> ViewError:

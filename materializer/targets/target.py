@@ -54,6 +54,10 @@ class Target(ABC):
     def document(self, key: str, identity: Any, value: Document) -> Document: ...
 
     @abstractmethod
+    def change(self, document: Document, stored: Document | None) -> Change | None:
+        """None if `stored`, which is used up, already is that document."""
+
+    @abstractmethod
     async def write(self, one: Commit) -> None: ...
 
     @abstractmethod
@@ -74,8 +78,17 @@ class Target(ABC):
     def rows(self) -> Document:
         """The filter for those of them that were written as rows."""
 
+    @property
+    def displaceable(self) -> Document:
+        """The filter for what may be removed when it has the `_id` that a row needs."""
+        return {}
+
     @abstractmethod
     def is_row(self, stored: Document) -> bool: ...
+
+    def former_key(self, stored: Document) -> str | None:
+        """The key by which readers may know a row, if a raw write has changed its `_key`."""
+        return None
 
     @abstractmethod
     def path(self, path: str) -> str:

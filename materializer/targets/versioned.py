@@ -1,12 +1,14 @@
 """The `versioned` form: rows in a storage, with its change log."""
 
-from typing import Any
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 from materializer.feed.snapshots import BATCH, collect
 from materializer.targets.target import Commit, Target
-from storage.change import removal
-from storage.commit import Mark, commit
-from storage.driver import Document
+from storage.change import Change, put, removal
+from storage.commit import TALLY, Mark, commit, tally_of
+from storage.driver import Document, decode_exactly
 from storage.form import is_row
 from storage.log import NUMBERED, Log
 from storage.ownership import disown, own
@@ -14,10 +16,18 @@ from storage.query import stored_path
 from storage.transaction import Backoff
 
 
+class _Census(NamedTuple):
+    """Differs from what the commits left once a raw write has removed, added or renumbered a row."""
+
+    rows: int
+    tally: int
+
+
 class VersionedTarget(Target):
     _head: Document
-    _stored: int
-    """How many rows the commits so far have left."""
+    _left: _Census | None
+    """None until a rebuild has counted rows of unknown origin."""
+    _renumbers = False
 
     async def open(self) -> None:
         placement = self.placement
@@ -34,58 +44,97 @@ class VersionedTarget(Target):
     def document(self, key: str, identity: Any, value: Document) -> Document:
         return self.form.store(key, self.form.stored_id(key, identity), value)
 
+    def change(self, document: Document, stored: Document | None) -> Change | None:
+        if self._renumbers and stored is not None:
+            stored.pop("_ord", None)
+        return put(document, stored)
+
     async def write(self, one: Commit) -> None:
-        added = sum(change.body is not None and change.place is None for change in one.changes)
-        removed = sum(change.body is None and change.key is not None for change in one.changes)
-        stored = self._stored + added - removed
+        replaced = decode_exactly(b"".join(change.old for change in one.changes if change.old))
+        gone = [old["_seq"] % TALLY for old in replaced if "_seq" in old]
+        rows, tally = self._left or (0, 0)
+        rows += sum(change.body is not None for change in one.changes) - len(gone)
+        tally -= sum(gone)
         self._head = await commit(
             self._log,
             self._head,
             one.changes,
             session=one.session,
             backoff=one.backoff,
-            mark=Mark(self.view.name, one.as_of, one.unfinished, stored),
+            mark=Mark(self.view.name, one.as_of, one.unfinished, rows, tally),
             along=one.along,
             replace=self.replaces_in_place,
         )
-        self._stored, self.finished = stored, not one.unfinished
+        self._left = _Census(rows, tally + tally_of(one.changes, self._head["counter"]))
+        self.finished = not one.unfinished
+        self._renumbers &= one.unfinished
         self.holds_old_rows |= self.finished
 
     async def begin_rebuild(self, *, in_steps: bool) -> None:
-        stored = await self.count(self.form.rows())
-        if stored < self._stored:
-            # Rows were deleted behind the log's back. No tombstone can name them, so readers start over.
-            await self._log.begin_epoch(self._head)
-            await self._own()
-        self._stored, self.holds_old_rows = stored, stored > 0
+        found = await self._census()
+        if found != self._left:
+            if self._left is not None:  # the log cannot tell what readers have missed, so they start over
+                await self._log.begin_epoch(self._head)
+                await self._own()
+            self._renumbers = found.rows > 0 and await self._has_unusable_numbers()
+        self._left, self.holds_old_rows = found, found.rows > 0
 
     async def purge(self, session: Any, backoff: Backoff) -> None:
         await self.open()
-        while rows := await collect(
-            self.scan(self.rows, {"$limit": BATCH}, {"$project": {"_key": 1, "_seq": 1}})
-        ):
+        await self.begin_rebuild(in_steps=False)
+        some: list[Document] = [{"$limit": BATCH}, {"$project": {"_key": 1, "_seq": 1}}]
+        while rows := await collect(self.scan(self.form.rows(), *some)):
             await self.write(Commit([removal(row) for row in rows], (), None, True, session, backoff))
         await disown(self._log, self.view.name, derived=False)
 
     @property
     def documents(self) -> Document:
-        return self.form.scope
+        if self.form.partition is None:
+            return {}
+        # A row stays this view's, by its `_id`, when a raw write takes its partition field away.
+        lowest = self.form.id_of_key("")
+        return {"$or": [self.form.scope, {"_id": {"$gte": lowest, "$lt": {**lowest, "_key": {}}}}]}
 
     @property
     def rows(self) -> Document:
         return {**self.form.scope, **NUMBERED}
 
     def is_row(self, stored: Document) -> bool:
-        return is_row(stored)
+        return is_row(stored) and self.form.matches(stored)
+
+    def former_key(self, stored: Document) -> str | None:
+        key = identity = stored["_id"]
+        if isinstance(identity, Mapping) and "_key" in identity:
+            key = identity["_key"]
+        else:
+            with suppress(Exception):  # then no row ever had this identity
+                key = self.placement.row_key(identity)
+        return key if isinstance(key, str) and key != stored["_key"] else None
 
     def path(self, path: str) -> str:
         ids_are_own = self.plan.identity.kind != "fields" or self.plan.identity.fields == ("_id",)
         return path if self.form.partition is None and ids_are_own else stored_path(path)
+
+    async def _census(self) -> _Census:
+        tally = {
+            "$mod": [{"$add": [{"$mod": ["$_seq", TALLY]}, TALLY]}, TALLY]
+        }  # as Python's, never negative
+        count = {"$group": {"_id": None, "rows": {"$sum": 1}, "tally": {"$sum": tally}}}
+        found = await collect(self.scan(self.form.rows(), count))
+        return _Census(found[0]["rows"], found[0]["tally"]) if found else _Census(0, 0)
+
+    async def _has_unusable_numbers(self) -> bool:
+        """A reader would never reach such a row, or would skip it at the end of a page."""
+        by_number = {"$group": {"_id": "$_seq", "rows": {"$sum": 1}}}
+        unusable = [{"rows": {"$gt": 1}}, {"_id": {"$lt": 1}}, {"_id": {"$gt": self._head["counter"]}}]
+        stages: list[Document] = [by_number, {"$match": {"$or": unusable}}, {"$limit": 1}]
+        return bool(await collect(self.scan(self.form.rows(), *stages)))
 
     async def _own(self) -> None:
         order = {"sort": self.order, "collation": self.plan.collation} if self.order else None
         state = await own(self._log, await self._log.state(), self.view.name, order)
         assert state.head is not None and state.mark is not None
         self._head, self.epoch, self.finished = state.head, state.head["epoch"], state.finished
-        self._stored = state.mark["rows"] or 0
-        self.holds_old_rows = self._stored > 0
+        rows = state.mark["rows"]
+        self._left = None if rows is None else _Census(rows, state.mark["tally"])
+        self.holds_old_rows = bool(rows)
