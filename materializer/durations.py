@@ -1,23 +1,26 @@
 """Durations as people write them: seconds as a number, or text such as `250ms`."""
 
-import math
 import re
 from typing import Annotated
 
 from pydantic import AfterValidator, BeforeValidator
 
 _UNITS = {"ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400, "": 1}
+_MOST_DAYS = 3650
 _TEXT = re.compile(r"\s*([0-9]+\.?[0-9]*|\.[0-9]+)\s*(ms|s|min|m|h|d|)\s*")
 
 
 def seconds(value: object) -> float:
+    number = value
     if isinstance(value, str) and (match := _TEXT.fullmatch(value)):
-        return float(match[1]) * _UNITS[match[2]]
-    if isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value < math.inf:
-        return float(value)
-    raise ValueError(
-        f"{value!r:.40} is not a duration; write seconds as a number, or text such as 250ms, 5s, 10m"
-    )
+        number = float(match[1]) * _UNITS[match[2]]
+    if not isinstance(number, int | float) or isinstance(number, bool) or not number >= 0:
+        raise ValueError(
+            f"{value!r:.40} is not a duration; write seconds as a number, or text such as 250ms, 5s, 10m"
+        )
+    if number > _MOST_DAYS * _UNITS["d"]:
+        raise ValueError(f"{value!r:.40} is longer than the longest duration, {_MOST_DAYS}d")
+    return float(number)
 
 
 def _above_zero(value: float) -> float:

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, SecretStr, field_validator
+from pydantic import BeforeValidator, Field, SecretStr, field_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from materializer.durations import Duration, Period
@@ -12,10 +12,25 @@ from storage.log import MAX_TOMBSTONES, WRITE_LEASE, checked_partition_field
 
 
 def _split(value: Any) -> Any:
+    if isinstance(value, str) and value.lstrip().startswith("["):
+        raise ValueError("write the names with commas between them and no brackets")
     return [name.strip() for name in value.split(",") if name.strip()] if isinstance(value, str) else value
 
 
-Names = Annotated[tuple[str, ...], NoDecode, BeforeValidator(_split)]
+def _not_a_flag(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("it should be a number")
+    return value
+
+
+def _lower(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+Text = Annotated[str, Field(min_length=1)]
+Names = Annotated[tuple[Text, ...], NoDecode, BeforeValidator(_split)]
+Count = Annotated[int, Field(ge=0, lt=2**53), BeforeValidator(_not_a_flag)]
+Size = Annotated[int, Field(gt=0, lt=2**53), BeforeValidator(_not_a_flag)]
 
 
 class Settings(BaseSettings):
@@ -25,6 +40,7 @@ class Settings(BaseSettings):
         extra="forbid",
         frozen=True,
         hide_input_in_errors=True,
+        str_strip_whitespace=True,
     )
 
     uri: str = Field(default="mongodb://localhost:27017", repr=False)
@@ -32,31 +48,31 @@ class Settings(BaseSettings):
     connect_timeout: Period = 30.0
 
     queues: Names = ()
-    default_queue: str = "default"
+    default_queue: Text = "default"
     lease: Period = 10.0
-    concurrency: PositiveInt = 8
+    concurrency: Annotated[Size, Field(le=1000)] = 8
     rewatch: Duration = 1.0
     close_timeout: Duration = 5.0
 
     partition_field: str = DEFAULT_PARTITION_FIELD
     timeout: Period | None = None
-    max_rows: PositiveInt | None = None
-    max_tombstones: NonNegativeInt = MAX_TOMBSTONES
+    max_rows: Size | None = None
+    max_tombstones: Count = MAX_TOMBSTONES
     write_lease: Period = WRITE_LEASE
     generation_grace: Duration = 60.0
 
-    max_transaction_rows: Annotated[int, Field(gt=0, le=100_000)] = 10_000
-    max_transaction_bytes: Annotated[int, Field(gt=0, le=16_000_000)] = 4_000_000
-    max_pending_ids: PositiveInt = 100_000
-    build_range: PositiveInt = 2_000_000
+    max_transaction_rows: Annotated[Size, Field(le=100_000)] = 10_000
+    max_transaction_bytes: Annotated[Size, Field(le=16_000_000)] = 4_000_000
+    max_pending_ids: Size = 100_000
+    build_range: Size = 2_000_000
 
     http: str | None = None
     metrics: str | None = None
     http_token: SecretStr | None = None
     allowed_origins: Names = ()
 
-    log_level: Literal["debug", "info", "warning", "error"] = "info"
-    log_format: Literal["auto", "text", "json"] = "auto"
+    log_level: Annotated[Literal["debug", "info", "warning", "error"], BeforeValidator(_lower)] = "info"
+    log_format: Annotated[Literal["auto", "text", "json"], BeforeValidator(_lower)] = "auto"
 
     @field_validator("partition_field")
     @classmethod

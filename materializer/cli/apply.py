@@ -11,7 +11,7 @@ from materializer.cli.connection import with_views
 from materializer.cli.options import Config, DatabaseName, DraftName, DraftSource, Json, Timeout, Uri
 from materializer.cli.output import counted, say, show_json, show_table, styled
 from materializer.cli.progress import wait_for
-from materializer.cli.view_files import explain_each, read_files, refuse_rivals
+from materializer.cli.view_files import explain_each, read_files, refuse_cycles, refuse_rivals
 from materializer.client import Explanation, Views
 from materializer.files import ViewFile
 from materializer.records import VIEWS
@@ -47,6 +47,7 @@ def apply(
         explanations = await explain_each(views, files)
         declared = await find(bookkeeping(db, VIEWS), {})
         refuse_rivals(files, declared)
+        refuse_cycles(files, explanations)
         reports = [_report(*pair, declared) for pair in zip(files, explanations, strict=True)]
         for file, report in zip(files, reports, strict=True):
             if dry_run:

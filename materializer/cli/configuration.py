@@ -74,5 +74,7 @@ def _warn_of_misspelt_variables() -> None:
 def _explained(error: ValidationError, origins: Mapping[str, str]) -> ConfigError:
     fault = error.errors()[0]
     problem = fault["msg"].removeprefix("Value error, ").replace("Input should", "it should").rstrip(".")
+    if fault["type"] == "tuple_type":
+        problem = "it should be a list, such as [a, b]"
     next_step = "Put it in quotes." if fault["type"] == "string_type" else "Correct it."
     return ConfigError(f"{origins[str(fault['loc'][0])]} is wrong: {problem}.", next_step)

@@ -10,6 +10,7 @@ from materializer.client import Explanation, Views
 from materializer.errors import ViewError
 from materializer.files import ViewFile, read_views
 from materializer.views.definition import Definition
+from materializer.views.dependencies import Footprint, cycles, upstream_views
 from storage.driver import Document
 from storage.log import log_id
 
@@ -41,6 +42,24 @@ def refuse_rivals(files: Sequence[ViewFile], declared: Sequence[Document]) -> No
     """Two views with one name or one target partition, among valid files and the views that stay."""
     _refuse(list(_repeated_names(files)))
     _refuse(list(_shared_targets(files, declared)))
+
+
+def refuse_cycles(files: Sequence[ViewFile], explanations: Sequence[Explanation]) -> None:
+    footprints = {}
+    for file, explanation in zip(files, explanations, strict=True):
+        view = Definition.parse(file.definition)
+        names = (cost.collection for cost in explanation.collections)
+        reads = {name: None if name in view.unpartitioned else view.partition for name in names}
+        footprints[view.name] = Footprint(view.target, view.partition, reads)
+    members = cycles(upstream_views(footprints))
+    _refuse(
+        [
+            f"{file.where}: The view {name!r} would read its own rows, in the cycle "
+            f"{', '.join(members[name])}. Change a source or a target."
+            for file in files
+            if (name := file.definition["_id"]) in members
+        ]
+    )
 
 
 def _repeated_names(files: Sequence[ViewFile]) -> Iterator[str]:

@@ -1,0 +1,74 @@
+# Every setting, with its default. Use it with: materializer run --config FILE
+# Each can also be set in the environment as MATERIALIZER_<NAME>, which wins over this file.
+# A duration is seconds as a number, or text such as 250ms, 5s, 10m. null leaves a setting unset.
+
+# --- Connection
+
+# A replica set or sharded cluster, MongoDB 7.0 or later. Percent-encode : / ? # @ % in a password.
+uri: mongodb://localhost:27017
+# The one database that the daemon serves. Unset: the one in the URI.
+database: null
+# How long the daemon waits for a server at its start before it gives up. Other commands wait 5s at most.
+connect_timeout: 30s
+
+# --- Sharing and scheduling
+
+# The daemon takes only the views of these queues. Empty: only those of default_queue.
+queues: []
+# The queue of a view that names none. Give every daemon of a database the same.
+default_queue: default
+# How long after its last heartbeat a daemon counts as dead, so that others take its views.
+lease: 10s
+# The most runs at a time, up to 1000. Slow runs may take three quarters of the places.
+concurrency: 8
+# How long a view pauses after three write conflicts in a row.
+rewatch: 1s
+# How long a clean stop may take. Runs that have not committed by then are left to the next daemon.
+close_timeout: 5s
+
+# --- Defaults for views, which a view's field of the same name overrides
+
+# The field that holds a document's partition.
+partition_field: _part
+# A run that takes longer is an error of the view. Unset: no limit.
+timeout: null
+# A result with more rows is an error of the view. Unset: no limit.
+max_rows: null
+# Tombstones kept for each partition. A reader that has missed a pruned one gets a reset.
+max_tombstones: 100000
+
+# --- Targets
+
+# How long a writer may hold numbers of a change log before readers go past them.
+write_lease: 60s
+# How long a replaced generation stays readable.
+generation_grace: 60s
+
+# --- Sizes
+
+# A run with more rows than this (up to 100000) is written in several transactions.
+max_transaction_rows: 10000
+# The same in bytes (up to 16000000).
+max_transaction_bytes: 4000000
+# Changed documents remembered for one view. Past this it reruns, so that memory stays flat.
+max_pending_ids: 100000
+# The most source documents in one step of a build. Steps shrink by themselves to fit the snapshot window.
+build_range: 2000000
+
+# --- HTTP, off unless an address is set
+
+# HOST:PORT for the API, the dashboard, /healthz and /metrics, such as 127.0.0.1:8080.
+http: null
+# HOST:PORT for /healthz and /metrics alone.
+metrics: null
+# The bearer token for `http`, required on any address but loopback. Prefer MATERIALIZER_HTTP_TOKEN.
+http_token: null
+# Origins whose pages may read the API, such as [https://app.example.com].
+allowed_origins: []
+
+# --- Log, on stderr
+
+# debug, info, warning or error.
+log_level: info
+# text, json, or auto: text on a terminal and JSON lines elsewhere.
+log_format: auto

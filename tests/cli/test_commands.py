@@ -1,0 +1,165 @@
+import json
+
+import pytest
+
+from materializer import Status
+from materializer.cli.progress import wait_for
+from tests.support.harness import eventually, metric
+
+TOTALS = [{"$group": {"_id": "$customer", "total": {"$sum": "$amount"}}}]
+FAILING = [{"$set": {"number": {"$toInt": "$customer"}}}]
+
+
+@pytest.fixture
+async def copy(harness, orders):
+    """A reader's copy of a view that a daemon has built."""
+    await harness.start()
+    copy = await harness.declare(TOTALS)
+    await harness.check(copy)
+    return copy
+
+
+def pages_of(result):
+    return [json.loads(line) for line in result.out.splitlines()]
+
+
+async def test_status_shows_each_view_and_its_error(cli, harness, copy):
+    await harness.declare(FAILING, "broken")
+    broken = await harness.until_state("broken", "errored")
+    result = await cli("status")
+    assert result.status == 0
+    assert [line.split()[:3] for line in result.lines[1:3]] == [
+        ["broken", "errored", "rows"],
+        ["view", "ok", "delta"],
+    ]
+    assert f"broken: {broken.error}" in result.out
+    assert {"state ok", "rows 3", "target view"} <= set((await cli("status", "view")).lines)
+    listed = (await cli("status", "--json")).json
+    assert [(view["name"], view["rows"]) for view in listed] == [("broken", 0), ("view", 3)]
+    assert listed[1]["as_of"].keys() == {"$timestamp"}
+    assert (await cli("status", "--check")).status == 1
+    assert (await cli("status", "view", "--check")).status == 0
+
+
+async def test_the_check_fails_with_no_views_no_daemon_or_too_much_lag(cli, harness, db):
+    assert (await cli("status", "--check")).status == 1
+    copy = await harness.declare(TOTALS, debounce="1h", max_delay="1h")
+    assert "unserved" in (await cli("status", "--check")).err
+    await harness.start()
+    await harness.check(copy)
+    await db.orders.insert_one({"customer": "a", "amount": 1})
+
+    async def lags():
+        return (await harness.views.status("view")).lag_seconds > 0.2
+
+    await eventually(lags)
+    result = await cli("status", "--check", "--max-lag", "50ms")
+    assert result.status == 1
+    assert "above 0.05 s" in result.err
+    assert (await cli("status", "--check", "--max-lag", "1h")).status == 0
+
+
+async def test_wait_returns_once_a_write_is_in_the_view(cli, db, copy):
+    await db.orders.insert_one({"customer": "d", "amount": 1})
+    result = await cli("wait", "view", "--json")
+    assert await db.view.find_one({"_id": "d"})
+    assert (result.status, result.json[0]["state"]) == (0, "ok")
+
+
+async def test_wait_with_no_daemon_says_so_and_times_out(cli, harness, monkeypatch):
+    monkeypatch.setattr("materializer.cli.progress._TIME_TO_CLAIM", 0)
+    await harness.declare(TOTALS)
+    result = await cli("wait", "view", "--timeout", "200ms")
+    assert result.status == 1
+    assert result.err.count("Waiting: No daemon holds 'view'") == 1
+    assert "it is unserved" in result.err
+
+
+async def test_a_terminal_shows_the_progress_of_a_build(monkeypatch, capsys):
+    class Building:
+        async def status(self, name):
+            return Status(name, "building", progress=0.42)
+
+        async def wait(self, name, timeout, on_status):
+            on_status(await self.status(name))
+
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    await wait_for(Building(), ["[red]view"], None)
+    out, err = capsys.readouterr()
+    assert (out, "[red]view: building" in err, "42%" in err) == ("", True, True)
+
+
+async def test_changes_pages_from_the_start_and_from_a_version(cli, harness, db, copy):
+    pages = pages_of(await cli("changes", "view", "--limit", 2))
+    assert [(page["reset"], page["has_more"]) for page in pages] == [(True, True), (False, False)]
+    assert {row["key"]: row["value"] for page in pages for row in page["changed"]} == copy.rows
+    await db.orders.delete_one({"customer": "c"})
+    await harness.check(copy)
+    [page] = pages_of(await cli("changes", "view", "--since", pages[-1]["version"]))
+    assert (page["changed"], page["deleted"], page["reset"]) == ([], ["c"], False)
+    assert (await cli("changes", "view", "--since", "yesterday")).status == 2
+
+
+async def test_changes_reads_the_target_and_partition_of_the_view(cli, harness, db):
+    await db.orders.insert_many({"_part": part, "customer": part, "amount": 1} for part in ("t1", "t2"))
+    for part in ("t1", "t2"):
+        await harness.declare(TOTALS, part, target="shared", partition=part)
+    assert pages_of(await cli("changes", "t2"))[0]["changed"] == []
+    await harness.start()
+    assert (await cli("wait", "t1", "t2")).status == 0
+    assert [row["key"] for row in pages_of(await cli("changes", "t2"))[0]["changed"]] == ["t2"]
+
+
+async def test_changes_refuses_a_view_with_no_change_log(cli, harness):
+    await harness.declare(TOTALS, form="generations")
+    result = await cli("changes", "view")
+    assert (result.status, "no change log" in result.err) == (1, True)
+
+
+async def test_refresh_reruns_and_verify_agrees(cli, harness, copy):
+    before = metric(harness.daemons[0], "runs_total", view="view")
+    assert (await cli("refresh", "view")).lines == ["view was rerun, and has 3 rows."]
+    assert metric(harness.daemons[0], "runs_total", view="view") > before
+    result = await cli("verify", "view")
+    assert (result.status, result.lines) == (0, ["view equals its pipeline's result of 3 rows."])
+
+
+async def test_verify_exits_1_on_a_difference(cli, harness, orders):
+    await harness.start()
+    await harness.declare([{"$project": {"chance": {"$rand": {}}}}])
+    result = await cli("verify", "view")
+    assert (result.status, "0 missing, 0 extra, 4 changed" in result.out) == (1, True)
+    [report] = (await cli("verify", "view", "--json")).json
+    assert (report["ok"], report["changed"], len(report["examples"])) == (False, 4, 4)
+
+
+async def test_refresh_until_settled_reports_every_view_and_fails(cli, harness, copy):
+    await harness.declare(FAILING, "broken")
+    result = await cli("refresh", "broken", "view", "--until", "settled", "--json")
+    assert result.status == 1
+    assert [(outcome["name"], outcome["ok"]) for outcome in result.json] == [
+        ("broken", False),
+        ("view", True),
+    ]
+
+
+async def test_pause_and_resume(cli, harness, copy):
+    await cli("pause", "view")
+    assert (await harness.views.status("view")).state == "paused"
+    await cli("resume", "view")
+    await harness.check(copy)
+
+
+@pytest.mark.parametrize(("flags", "rows_left"), [([], 3), (["--purge"], 0)])
+async def test_remove_keeps_the_rows_unless_told_to_purge(cli, harness, copy, flags, rows_left):
+    assert (await cli("remove", "view", *flags)).status == 0
+    assert await harness.views.list() == []
+    await copy.pull()
+    assert len(copy.rows) == rows_left
+
+
+@pytest.mark.parametrize("which", ["view", "--all"])
+async def test_reset_makes_readers_start_over(cli, harness, copy, which):
+    assert (await cli("reset", which)).out.startswith("Reset 1 view.")
+    assert (await harness.check(copy))[0].reset
