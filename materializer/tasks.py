@@ -24,9 +24,15 @@ async def together(first: Awaitable[A], second: Awaitable[B]) -> tuple[A, B]:
 async def cancel(tasks: Iterable["asyncio.Future[Any]"]) -> None:
     """Until they end: on Python 3.11 the driver swallows a cancellation that meets a finished read."""
     tasks = list(tasks)
+    interrupted = None
     while running := [task for task in tasks if task.cancel()]:
-        await asyncio.wait(running, timeout=_CANCEL_AGAIN)
+        try:
+            await asyncio.wait(running, timeout=_CANCEL_AGAIN)
+        except asyncio.CancelledError as error:  # the caller's own, which must not leave these running
+            interrupted = error
     await asyncio.gather(*tasks, return_exceptions=True)
+    if interrupted:
+        raise interrupted
 
 
 async def first_of(*awaitables: Awaitable[Any]) -> None:

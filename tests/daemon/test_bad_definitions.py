@@ -14,7 +14,7 @@ BAD = {
     "odd_options": (
         {**GOOD, "queue": [1], "target": {"a": 1}, "partition": [{}]},
         "invalid_definition",
-        "'target'",
+        "A partition is",
     ),
     "empty": ({}, "invalid_definition", "no 'source'"),
     "javascript": ({**GOOD, "pipeline": [{"$match": {"$where": "true"}}]}, "refused", "$where"),

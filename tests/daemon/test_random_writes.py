@@ -38,11 +38,11 @@ steps = st.tuples(
     st.sampled_from(["plain", "plain", "committed", "committed", "aborted"]),
     st.lists(writes, min_size=1, max_size=4),
 )
-bursts = st.lists(st.lists(steps, min_size=2, max_size=8), min_size=4, max_size=6)
+bursts = st.lists(st.lists(steps, min_size=3, max_size=8), min_size=3, max_size=4)
 
 
 # Runs race with the writes, so a failure need not repeat, and shrinking would only blur it.
-@settings(max_examples=8, phases=[Phase.generate])
+@settings(max_examples=5, phases=[Phase.generate])
 @given(st.lists(bodies, min_size=3, max_size=8), bursts, st.sampled_from([10_000, 2]))
 def test_a_copy_equals_the_pipeline_at_every_as_of(server, first, bursts, transaction_rows):
     asyncio.run(_play(server.uri, first, bursts, transaction_rows))

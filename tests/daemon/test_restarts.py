@@ -92,8 +92,7 @@ async def test_a_restart_after_the_oplog_has_rolled_over(forgetful):
 
 async def test_a_restart_after_the_snapshot_window_has_passed(harness, client, db):
     copies = await built_and_then_left_behind(harness)
-    time = max([(await harness.views.status(name)).as_of for name in BY_STRATEGY])
-    time = max([time, *[lease["progress"]["time"] async for lease in db["materializer.leases"].find()]])
+    time = max([lease["progress"]["time"] async for lease in db["materializer.leases"].find()])
 
     async def forgotten():
         await db.other.insert_one({})
