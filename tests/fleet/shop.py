@@ -1,0 +1,86 @@
+"""A small shop with a view of every strategy, and random writes to it."""
+
+import asyncio
+from contextlib import suppress
+
+from pymongo.errors import DuplicateKeyError
+
+CUSTOMERS, ORDERS = 12, 200
+TOTALS = [{"$group": {"_id": "$customer", "total": {"$sum": "$amount"}, "orders": {"$sum": 1}}}]
+_PAID = {"$match": {"paid": True}}
+_JOIN = [
+    {"$lookup": {"from": "customers", "localField": "customer", "foreignField": "_id", "as": "by"}},
+    {"$unwind": "$by"},
+]
+_EXTREMES = {"low": {"$min": "$amount"}, "high": {"$max": "$amount"}}
+_LAST = {"$top": {"sortBy": {"_id": -1}, "output": "$amount"}}
+
+# name: (strategy, source, pipeline)
+VIEWS = {
+    "paid": ("rows", "orders", [_PAID, {"$project": {"customer": 1, "amount": 1}}]),
+    "joined": ("rows", "orders", [*_JOIN, {"$project": {"amount": 1, "region": "$by.region"}}]),
+    "totals": ("delta", "orders", TOTALS),
+    "extremes": ("delta", "orders", [_PAID, {"$group": {"_id": "$customer", **_EXTREMES}}]),
+    "regions": ("delta", "orders", [*_JOIN, {"$group": {"_id": "$by.region", "sum": {"$sum": "$amount"}}}]),
+    "latest": ("regroup", "orders", [{"$group": {"_id": "$customer", "amount": _LAST}}]),
+    "best": ("staged", "orders", [*TOTALS, {"$sort": {"total": -1, "_id": 1}}, {"$limit": 3}]),
+    "largest": ("rerun", "orders", [{"$sort": {"amount": -1, "_id": 1}}, {"$skip": 1}, {"$limit": 5}]),
+    "overall": ("delta", "totals", [{"$group": {"_id": None, "total": {"$sum": "$total"}}}]),
+}
+
+
+async def stock(db, random):
+    await db.customers.insert_many({"_id": n, "region": n % 3} for n in range(CUSTOMERS))
+    await db.orders.insert_many({"_id": n, **_order(random)} for n in range(0, ORDERS, 2))
+    await db.orders.create_index("customer")
+
+
+async def declare_all(harness):
+    """Gives a reader's copy of each view, by name."""
+    return {name: await harness.declare(stages, name, source) for name, (_, source, stages) in VIEWS.items()}
+
+
+async def check_all(harness, copies):
+    await asyncio.gather(*map(harness.check, copies.values()))
+
+
+async def write(db, random):
+    """One write, outside any transaction."""
+    order, kind = {"_id": random.randrange(ORDERS)}, random.randrange(8)
+    if kind == 0:
+        await db.orders.delete_one(order)
+    elif kind == 1:
+        await db.customers.update_one(
+            {"_id": random.randrange(CUSTOMERS)}, {"$set": {"region": random.randrange(3)}}
+        )
+    elif kind == 2:
+        await db.orders.update_many({"customer": random.randrange(CUSTOMERS)}, {"$inc": {"amount": 1}})
+    elif kind == 3:
+        await db.orders.update_one(order, {"$set": _order(random)})
+    elif kind == 4:
+        await db.orders.update_one(order, {"$inc": {"amount": random.randrange(1, 50)}})
+    else:
+        with suppress(DuplicateKeyError):
+            await db.orders.insert_one({**order, **_order(random)})
+
+
+async def transfer(db, random):
+    """A transaction on an order from the lower half of the ids and one from the upper."""
+    low = random.randrange(ORDERS // 2)
+
+    async def move(session):
+        for order, amount in ((low, -7), (low + ORDERS // 2, 7)):
+            change = {"$inc": {"amount": amount}, "$setOnInsert": {"customer": order % CUSTOMERS}}
+            await db.orders.update_one({"_id": order}, change, upsert=True, session=session)
+
+    async with db.client.start_session() as session:
+        await session.with_transaction(move)
+        return session.operation_time
+
+
+def _order(random):
+    return {
+        "customer": random.randrange(CUSTOMERS),
+        "amount": random.randrange(1000),
+        "paid": random.random() < 0.7,
+    }

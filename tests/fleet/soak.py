@@ -1,0 +1,140 @@
+"""Three daemons on three nodes under faults, with writers, and readers that check all they are told."""
+
+import asyncio
+import json
+import signal
+import time
+from collections import Counter
+from contextlib import suppress
+from random import Random
+
+from pymongo import AsyncMongoClient, WriteConcern
+from pymongo.errors import PyMongoError
+
+from materializer.faults import is_passing
+from tests.fleet import shop
+from tests.support.failpoints import fail_command
+
+LEASE = 2
+# Few rows a transaction, so that faults also meet runs in groups.
+_SETTINGS = {"lease": LEASE, "rewatch": 0.2, "max_transaction_rows": 25}
+_RECOVERY = 90
+_DROPPABLE = ("aggregate", "getMore", "update", "findAndModify", "delete", "commitTransaction")
+
+
+class Soak:
+    def __init__(self, replica_set, harness, daemons, seed):
+        self.faults, self.writes, self.copies = Counter(), 0, {}
+        self._set, self._harness, self._daemons, self._db = replica_set, harness, daemons, harness.db
+        self._random, self._seed = Random(seed), seed
+        self._fleet = []
+        """The oldest first; the last may still be starting."""
+        self._over = False
+
+    async def run(self, faults):
+        """`faults` tells how often each is to happen. After every fourth, all views must catch up."""
+        await shop.stock(self._db, self._random)
+        self.copies = await shop.declare_all(self._harness)
+        self._fleet = [self._daemons.spawn(**_SETTINGS) for _ in range(3)]
+        for daemon in self._fleet:
+            await daemon.joined()
+        await self._recovered()
+        began = time.monotonic()
+        order = list(Counter(faults).elements())
+        self._random.shuffle(order)
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._write(self._db, shop.write, 0.15))
+            tasks.create_task(self._write(self._db, shop.transfer, 0.5))
+            # These can be rolled back, and must then never have been in a view.
+            tasks.create_task(
+                self._write(self._db.with_options(write_concern=WriteConcern(1)), shop.write, 0.4)
+            )
+            for copy in self.copies.values():
+                tasks.create_task(self._read(copy))
+            for number, fault in enumerate(order, 1):
+                await asyncio.sleep(self._random.uniform(0, 0.4))
+                await getattr(self, f"_{fault}")()
+                self.faults[fault] += 1
+                if number % 4 == 0:
+                    await self._recovered()
+                print(f"{time.monotonic() - began:6.1f} s  {number}/{len(order)} {fault}", flush=True)
+            self._over = True
+        await self._recovered()
+        await shop.check_all(self._harness, self.copies)
+        for daemon in self._fleet:
+            await daemon.joined()
+            assert await daemon.end() == 0, daemon.log
+
+    def logged(self):
+        """Every line of every daemon's log, which must all be events."""
+        lines = [line for daemon in self._daemons.started for line in daemon.log.splitlines()]
+        assert not [line for line in lines if not line.startswith("{")]
+        return list(map(json.loads, lines))
+
+    async def _recovered(self):
+        await asyncio.gather(*(self._harness.views.wait(name, timeout=_RECOVERY) for name in self.copies))
+
+    async def _write(self, db, write, pause):
+        random = Random(f"{self._seed}/{pause}")
+        while not self._over:
+            with suppress(PyMongoError):
+                await write(db, random)
+                self.writes += 1
+            await asyncio.sleep(pause)
+
+    async def _read(self, copy):
+        copy.limit = 20
+        while not self._over:
+            try:
+                await copy.pull()
+            except PyMongoError as error:
+                if not is_passing(error):
+                    raise
+                copy.as_of = None  # it may not have been checked yet
+            await asyncio.sleep(0.4)
+
+    async def _sigkill(self):
+        await self._replace(signal.SIGKILL, -signal.SIGKILL)
+
+    async def _sigterm(self):
+        await self._replace(signal.SIGTERM, 0)
+
+    async def _replace(self, how, status):
+        daemon = await self._fleet.pop(0).joined()
+        assert await daemon.end(how) == status, daemon.log
+        self._fleet.append(self._daemons.spawn(**_SETTINGS))
+
+    async def _sigstop(self):
+        daemon = await self._random.choice(self._fleet[:2]).joined()
+        daemon.pause()
+        await asyncio.sleep(LEASE * self._random.uniform(0.5, 2))
+        daemon.resume()
+
+    async def _step_down(self):
+        await asyncio.to_thread(self._set.step_down)
+
+    async def _killed_primary(self):
+        node = await asyncio.to_thread(self._set.primary)
+        node.kill()
+        await asyncio.to_thread(self._set.primary)
+        await asyncio.to_thread(node.start)
+        await asyncio.to_thread(self._set.wait_for_members)
+
+    async def _dropped_connections(self):
+        await self._inject(self._random.choice(_DROPPABLE), closeConnection=True)
+
+    async def _write_conflicts(self):
+        conflict = {"errorCode": 112, "errorLabels": ["TransientTransactionError"]}
+        await self._inject("update", namespace=f"{self._db.name}.materializer.leases", **conflict)
+
+    async def _lost_commit_replies(self):
+        await self._inject("commitTransaction", writeConcernError={"code": 64, "errmsg": "timed out"})
+
+    async def _inject(self, command, **how):
+        """A burst of failures, which counts as one fault, and only once the daemons have met them all."""
+        node, times = await asyncio.to_thread(self._set.primary), self._random.randint(1, 8)
+        async with (
+            AsyncMongoClient(node.address, directConnection=True) as client,
+            fail_command(client, command, times=times, app_name="materializer", **how) as failpoint,
+        ):
+            await failpoint.entered(times, timeout=_RECOVERY)
