@@ -55,8 +55,7 @@ class Followers:
 
     def admit(self, name: str) -> None:
         """Refuse a follower for which there is no room."""
-        pool = self._db.client.options.pool_options.max_pool_size
-        if pool and name not in self._watches and len(self._watches) >= int(pool * _SHARE_OF_POOL):
+        if not self._has_room_for(name):
             cause = f"{len(self._watches)} views are being followed, which is all that the connections allow."
             raise Refusal(503, "too_many_followed", cause, "Raise maxPoolSize in the URI.")
 
@@ -87,8 +86,12 @@ class Followers:
         self._closed = True
         await cancel(self._tasks)
 
+    def _has_room_for(self, name: str) -> bool:
+        pool = self._db.client.options.pool_options.max_pool_size
+        return not pool or name in self._watches or len(self._watches) < int(pool * _SHARE_OF_POOL)
+
     async def _follow(self, name: str, since: str, limit: int) -> AsyncGenerator[Page, None]:
-        while True:
+        while self._has_room_for(name):  # others may have been admitted at the same moment
             watch = self._join(name)
             try:
                 await watch.opened.wait()

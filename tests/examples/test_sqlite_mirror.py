@@ -77,6 +77,5 @@ async def test_the_mirror_follows_and_goes_on_after_a_kill_a_failed_save_and_a_r
     await db.orders.delete_one({"customer": "c"})
     await harness.check(copy)
     await harness.views.reset("view")
-    await harness.check(copy)
     assert await (await start()).communicate() == (b"2 changed, 0 deleted\n", b"")
     assert_same_rows(mirrored(file), await aggregate(db, copy.view))

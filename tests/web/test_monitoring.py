@@ -41,12 +41,12 @@ async def test_metrics_count_what_happens_to_a_view_until_it_is_removed(harness,
     assert await value(http, "conflicts_total", view=name) == 1
     assert await value(http, "fallbacks_total") == 0
 
-    await db.orders.drop()
+    await db.totals.drop()
     await harness.check(copy)
-    assert await value(http, "fallbacks_total", view=name, reason="source_replaced") == 1
+    assert await value(http, "fallbacks_total", view=name, reason="target_changed") == 1
 
-    await db.orders.insert_many([{"customer": customer} for customer in "ab"])
     await harness.declare(TOTALS, name=name, target="totals", max_rows=1)
+    await db.orders.insert_one({"customer": "d", "amount": 1})
     status = await harness.until_state(name, "errored")
     assert await value(http, "failures_total", view=name, code=status.error_code) >= 1
     assert await value(http, "view_state", view=name, state="errored") == 1

@@ -83,7 +83,7 @@ function explained(explanation) {
   return [
     paragraph(`Why ${explanation.strategy}`, explanation.reason),
     ...explanation.collections.map((read) => paragraph(`A change to ${read.collection} costs`, read.cost)),
-    paragraph("A row's identity", explanation.identity),
+    paragraph("A row is known by", explanation.identity),
     ...explanation.advice.map((advice) => paragraph("Advice", advice)),
     ...explanation.indexes.map((index) => paragraph(`An index ${index.purpose}`, html("code", {}, index.command))),
   ];

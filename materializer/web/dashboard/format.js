@@ -34,13 +34,15 @@ export function literal(value, width = Infinity, indent = "", taken = 0) {
   if (typeof value === "string") return JSON.stringify(value);
   if (value === null || typeof value !== "object") return String(value);
   const isArray = Array.isArray(value);
-  const parts = (room) =>
+  const parts = (room, inward) =>
     Object.entries(value).map(([name, inner]) => {
       const label = isArray ? "" : `${/^[$a-z_][$\w]*$/i.test(name) ? name : JSON.stringify(name)}: `;
-      return label + literal(inner, room, `${indent}  `, label.length);
+      return label + literal(inner, room, inward, label.length);
     });
   const [open, close] = isArray ? "[]" : "{}";
-  const line = open + parts(Infinity).join(", ") + close;
+  const line = open + parts(Infinity, "").join(", ") + close;
   if (indent.length + taken + line.length <= width) return line;
-  return `${open}\n${indent}  ${parts(width).join(`,\n${indent}  `)}\n${indent}${close}`;
+  if (Object.keys(value).length <= 1) return open + parts(width, indent).join("") + close;
+  const inward = `${indent}  `;
+  return `${open}\n${inward}${parts(width, inward).join(`,\n${inward}`)}\n${indent}${close}`;
 }
