@@ -31,8 +31,10 @@ class Pace:
     def stepped(self, fill: float) -> None:
         """`fill` is the share of one transaction that the step's rows took, if that should bound it."""
         documents, began = self._steps[-1]
-        growth = min(self._budget / max(time.monotonic() - began, 1e-3), 1 / max(fill, 1e-3), _SHRINK)
-        self.size = max(1, min(self._largest, int(documents * growth)))
+        in_time = documents * self._budget / max(time.monotonic() - began, 1e-3)
+        # A step that is slow whatever its size, as on a busy server, must not shrink the next to nothing.
+        in_time = max(in_time, self.limit / _SHRINK**2)
+        self.size = max(1, int(min(in_time, documents / max(fill, 1 / _SHRINK), self._largest)))
 
     def caught_up(self) -> None:
         self._steps.clear()

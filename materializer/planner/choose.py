@@ -76,15 +76,29 @@ def make_plan(
     obstacles.sort(key=lambda obstacle: not obstacle.periodic)
     chosen = obstacles[0] if obstacles else _incremental(plan)
     if isinstance(chosen, Plan):
-        return _rerunning_on(chosen, dict.fromkeys(hidden, "it is read through a standard view in a $lookup"))
-    if view.mode == "incremental":
-        raise ViewError(
-            f"The view has mode 'incremental', but {chosen.reason}.",
-            f"{chosen.advice} Or set mode to 'auto'.",
-            code="not_incremental",
-        )
+        plan = _rerunning_on(chosen, dict.fromkeys(hidden, "it is read through a standard view in a $lookup"))
+        return _telling_of_reruns(view, plan)
+    _refuse_if_incremental(view, chosen)
     plan = replace(plan, reason=chosen.reason, advice=chosen.advice)
     return _rerunning_on(plan, dict.fromkeys(plan.inputs, chosen.reason))
+
+
+def _telling_of_reruns(view: Definition, plan: Plan) -> Plan:
+    reasons = [plan.reason]
+    for name, read in plan.inputs.items():
+        if read.reruns:
+            reasons.append(f"a change to {name!r} costs a rerun, as {read.reruns}")
+            _refuse_if_incremental(view, Obstacle(reasons[-1], "Join it by equality on stored fields."))
+    return replace(plan, reason="; ".join(reasons))
+
+
+def _refuse_if_incremental(view: Definition, obstacle: Obstacle) -> None:
+    if view.mode == "incremental":
+        raise ViewError(
+            f"The view has mode 'incremental', but {obstacle.reason}.",
+            f"{obstacle.advice} Or set mode to 'auto'.",
+            code="not_incremental",
+        )
 
 
 def _incremental(plan: Plan) -> Plan | Obstacle:

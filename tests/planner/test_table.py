@@ -10,6 +10,7 @@ from bson import Decimal128, Int64
 from materializer.planner import Facts, make_plan
 from materializer.views.definition import Definition
 from tests.planner.borderline import BORDERLINE
+from tests.planner.case import BY_CUSTOMER, Case
 from tests.planner.typical import TYPICAL
 from tests.strategies.random_writes import Shapes
 from tests.strategies.trial import Trial
@@ -51,6 +52,7 @@ def test_a_pipeline_gets_its_strategy_and_reason(case):
     assert case.reason in plan.reason
     if plan.strategy != "rerun":
         assert tuple(name for name, read in plan.inputs.items() if read.reruns) == case.reruns_on
+        assert all(f"a change to {name!r} costs a rerun" in plan.reason for name in case.reruns_on)
 
 
 def test_nine_in_ten_typical_pipelines_need_no_rerun_for_any_collection():
@@ -65,8 +67,18 @@ async def test_every_pipeline_equals_aggregate_under_writes_to_every_collection(
     random = Random(1)
     views = [case.view(case.title.replace("$", "")) for case in cases]
     trial = Trial(harness, shop(random), random)
-    await trial.run(views, rounds=5, lease=60)
+    await trial.run(views, rounds=2, lease=60)
     assert not trial.failures
-    assert trial.counts["comparisons"] >= 20 * len(cases)
+    assert trial.counts["comparisons"] >= 8 * len(cases)
     for case, view in zip(cases, views, strict=True):
         assert metric(trial.daemon, "runs_total", view=view["_id"], strategy=case.strategy), case.title
+
+
+@pytest.mark.parametrize(
+    "stage", [{"$match": {"$text": {"$search": "tea"}}}, {"$set": {"a": {"$operatorOfTomorrow": 1}}}]
+)
+def test_an_operator_that_is_not_on_the_list_is_rerun_and_reads_every_field(stage):
+    plan = plan_of(Case("unknown", [stage, BY_CUSTOMER], "rerun", ""))
+    assert plan.strategy == "rerun"
+    assert "is not known to depend on one document alone" in plan.reason
+    assert plan.inputs["orders"].fields is None

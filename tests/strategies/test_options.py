@@ -48,6 +48,7 @@ async def test_now_is_the_as_of_and_moves_on_refresh_every(harness):
 
 async def test_min_interval_holds_the_next_rerun_back(harness):
     clock = ManualClock()
+    await harness.db.create_collection("orders")
     daemon = await harness.start(clock=clock)
     copy = await harness.declare([PAID], mode="rerun", min_interval=77)
     await harness.check(copy)
@@ -62,6 +63,8 @@ async def test_min_interval_holds_the_next_rerun_back(harness):
 async def test_mode_incremental_refuses_a_pipeline_that_needs_reruns(harness):
     with pytest.raises(ViewError, match=r"mode 'incremental'.*\$limit"):
         await harness.declare([{"$limit": 3}], mode="incremental")
+    with pytest.raises(ViewError, match=r"mode 'incremental'.*'items'.*\$lookup"):
+        await harness.declare([lookup("items", "lines.0")], mode="incremental")
 
 
 async def test_a_run_past_its_timeout_is_an_error_of_the_view(harness, daemon, client):
@@ -129,9 +132,13 @@ async def test_a_time_series_source_is_rerun_on_refresh_every(harness):
     await until_runs(daemon, 1)
     await orders.insert_one({"at": datetime(2025, 1, 1)})
     await until_asleep(clock, 60)
-    clock.advance(60)
-    await until_runs(daemon, 2)
-    assert await copy.storage.find() == [{"n": 1}]
+    assert await copy.storage.find() == []
+
+    async def refreshed():  # the first rerun may be at a cut from just before the insert
+        clock.advance(60)
+        return await copy.storage.find()
+
+    assert await eventually(refreshed) == [{"n": 1}]
     await harness.until_state("view", "ok")
     assert "time series" in (await harness.views.status("view")).reason
 

@@ -58,9 +58,12 @@ class Trial:
             return
         try:
             await self.harness.views.wait(name, after=written, timeout=4 * PATIENCE)
+            told = copy.as_of
             await copy.pull()
-            if copy.as_of is not None:  # else the racing writes have begun a run in groups
-                expected = await aggregate(self.harness.db, copy.view, copy.as_of)
+            # There is no `as_of` while racing writes have a run in groups half written. An old one
+            # says that the writes since made no difference, so the rows must hold after them too.
+            for at in {max(copy.as_of, written), copy.as_of} - ({told} - {written}) if copy.as_of else ():
+                expected = await aggregate(self.harness.db, copy.view, at)
                 assert_same_rows(_in_order(list(copy.rows.values())), _in_order(expected))
                 self.counts["comparisons"] += 1
             assert_no_hidden_fault(self.daemon, view=name)
