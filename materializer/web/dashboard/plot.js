@@ -3,7 +3,7 @@
 import { byId, showText, svg } from "./dom.js";
 import { duration, shorten } from "./format.js";
 
-const SPANS = [30, 60, 120, 300];
+const [SHORTEST_SPAN, LONGEST_SPAN] = [10, 300];
 const CEILINGS = [0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 30, 60, 240, 600, 3600];
 const [LEFT, RIGHT, TOP, BOTTOM] = [56, 8, 8, 22];
 
@@ -15,7 +15,7 @@ export function recordLag(views) {
   // A paused or errored view falls behind without end, and would flatten every other line.
   const working = views.filter((view) => view.state === "ok" && view.lag_seconds !== null);
   const slowest = working.length ? Math.max(...working.map((view) => view.lag_seconds)) : null;
-  samples = [...samples.filter((sample) => time - sample.time < SPANS.at(-1)), { time, lags, slowest }];
+  samples = [...samples.filter((sample) => time - sample.time < LONGEST_SPAN), { time, lags, slowest }];
 }
 
 export function drawPlot(chosen) {
@@ -23,7 +23,7 @@ export function drawPlot(chosen) {
   showText(byId("plot-name"), chosen && shorten(chosen.name, 30));
   const { width, height } = byId("plot").getBoundingClientRect();
   const now = samples.at(-1).time;
-  const span = SPANS.find((seconds) => seconds >= now - samples[0].time);
+  const span = Math.max(SHORTEST_SPAN, now - samples[0].time);
   const series = {
     slowest: samples.map(({ time, slowest }) => [time, slowest]),
     chosen: samples.map(({ time, lags }) => [time, lags.get(chosen?.name) ?? null]),
@@ -37,9 +37,10 @@ export function drawPlot(chosen) {
     svg("line", { x1: LEFT, x2: width - RIGHT, y1: y(lag), y2: y(lag) }),
     svg("text", { x: LEFT - 8, y: y(lag) + 4, "text-anchor": "end" }, duration(lag)),
   ]);
-  const times = Object.entries({ start: span, middle: span / 2, end: 0 }).map(([anchor, ago]) =>
-    svg("text", { x: x(now - ago), y: height - 4, "text-anchor": anchor }, ago ? `${ago} s ago` : "now"),
-  );
+  const times = Object.entries({ start: span, middle: span / 2, end: 0 }).map(([anchor, ago]) => {
+    const label = ago ? `${Math.round(ago)} s ago` : "now";
+    return svg("text", { x: x(now - ago), y: height - 4, "text-anchor": anchor }, label);
+  });
   const curves = Object.entries(series).flatMap(([name, lags]) => {
     const known = lags.filter(([, lag]) => lag !== null);
     if (!known.length) return [];
