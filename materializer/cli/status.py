@@ -62,13 +62,13 @@ def _show_all(statuses: list[Status]) -> None:
 
 
 def _show_one(view: Status) -> None:
-    facts = {
+    facts: dict[str, str | Text | None] = {
         "view": view.name,
         "state": _state(view),
         "strategy": view.strategy,
         "reason": view.reason,
         "lag": _lag(view),
-        "as of": view.as_of and view.as_of.as_datetime().isoformat(),
+        "as of": view.as_of.as_datetime().isoformat() if view.as_of else None,
         "rows": f"{view.rows:,}",
         "target": view.target,
         "partition": None if view.partition is None else spelt(view.partition),
