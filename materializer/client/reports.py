@@ -63,6 +63,9 @@ class Report:
         """Whether the daemon, if there is one, knows of every definition written up to this time."""
         return not self.is_served or bool(self.heartbeat and self.heartbeat["applied"] >= time)
 
+    def has_answered(self, request: Timestamp) -> bool:
+        return self.is_current and (self.stored["answered"] or Timestamp(0, 0)) >= request
+
     def has_settled(self, time: Timestamp) -> bool:
         """Whether its state takes account of everything up to this time."""
         if self.is_abandoned or (self.stored.get("tried") or Timestamp(0, 0)) >= time:

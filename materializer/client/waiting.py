@@ -145,6 +145,7 @@ class Waiter:
         # The events of a transaction across shards come later than the time that its client is told.
         goal = wanted = now if after is None else max(after, now) if self._sharded else after
         await self._nudge()
+        asked = await self._request_by(name, wanted)
         rerun_requested, followed = False, set[str]()
         while True:
             report = await self._latest(name)
@@ -162,11 +163,18 @@ class Waiter:
                 await self._nudge()
                 continue
             if report.is_current and report.stored["state"] == "ok":
-                if report.time is not None and report.time >= wanted and report.has_seen(wanted):
+                reached = report.time is not None and report.time >= wanted and report.has_seen(wanted)
+                if reached and (asked is None or report.has_answered(asked)):
                     return report
                 if report.stored["blind"] and self._may_write and not rerun_requested:
                     rerun_requested = bool(await self.request_rerun(name))
             await patience.pause(name, report)
+
+    async def _request_by(self, name: str, time: Timestamp) -> Timestamp | None:
+        """After a reset the rows are still right, but readers get no `as_of` until the rerun is done."""
+        earlier = {"_id": {"$eq": name}, "at": {"$lte": time}}
+        request = await resolved(bookkeeping(self._db, REQUESTS).find_one(earlier))
+        return request["at"] if request else None
 
     async def _latest(self, name: str) -> Report:
         """A snapshot may not have a definition that was just written with w=1, so read that apart."""
@@ -214,7 +222,7 @@ def _stored_error(report: Report) -> ViewError:
 def _ended(name: str, report: Report | None, asked: Timestamp) -> Outcome | None:
     if report is None:
         return Outcome(name, None, unknown(name))
-    answered = report.is_current and (report.stored["answered"] or Timestamp(0, 0)) >= asked
+    answered = report.has_answered(asked)
     if answered and report.stored["state"] == "ok":
         return Outcome(name, report.status())
     error = _stored_error(report) if answered and "error" in report.stored else _error_of(report, asked)

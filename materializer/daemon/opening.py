@@ -85,7 +85,7 @@ async def _discontinuity(host: Host, old: Progress, blank: Progress, target: Tar
     if old.fingerprint is None or old.time is None:
         return "first_build"
     if old.fingerprint != blank.fingerprint:
-        return "redefined"
+        return "source_replaced" if _lost_a_source(old.fingerprint, blank.fingerprint or "") else "redefined"
     if old.epoch != target.epoch or old.time > host.feed.cut:
         return "target_changed"
     if old.torn or not (target.finished or old.build):
@@ -102,7 +102,13 @@ def _fingerprint(spec: Spec, placement: Placement, by_content: bool) -> str:
         [spec.view.form, *placement.signature, by_content],
         [plan.strategy, plan.source, plan.pipeline, plan.identity.kind, plan.identity.fields, plan.collation],
         [plan.after, plan.tail, bool(plan.group and plan.group.additive)],
-        [[name, facts.uuid] for name, facts in sorted(spec.facts.items())],
+        sorted(spec.facts),
         [[facts.view_on, facts.pipeline] for _, facts in sorted(spec.facts.items())],
     ]
-    return blake2b(bson.encode({"": decisive}), digest_size=16).hexdigest()
+    uuids = [facts.uuid or "" for _, facts in sorted(spec.facts.items())]
+    return "/".join([blake2b(bson.encode({"": decisive}), digest_size=16).hexdigest(), *uuids])
+
+
+def _lost_a_source(old_fingerprint: str, new_fingerprint: str) -> bool:
+    (old_plan, *old_uuids), (new_plan, *new_uuids) = old_fingerprint.split("/"), new_fingerprint.split("/")
+    return old_plan == new_plan and any(old not in ("", *new_uuids) for old in old_uuids)

@@ -11,7 +11,7 @@ from materializer.errors import ViewError
 from materializer.planner import Facts, Plan, make_plan
 from materializer.records import VIEWS
 from materializer.settings import Settings
-from materializer.targets.placement import Placement
+from materializer.targets.placement import Placement, place
 from materializer.views.definition import Declared, Definition, name_of_id
 from materializer.views.dependencies import Footprint, cycles, upstream_views
 from storage.driver import Database, bookkeeping, find
@@ -95,7 +95,7 @@ class Registry:
         spec = replace(spec, facts=await self._catalog.facts_for(view))
         try:
             plan = make_plan(view, spec.facts, view.partition_field or self._settings.partition_field)
-            return replace(spec, planned=plan, placement=self._place(view))
+            return replace(spec, planned=plan, placement=self._placement_of(view))
         except ViewError as error:
             return replace(spec, problem=error)
         except Exception as error:  # one odd pipeline must not stop the other views
@@ -104,6 +104,13 @@ class Registry:
             return replace(
                 spec, problem=ViewError(cause, "Check that it runs in mongosh.", code="internal_error")
             )
+
+    def _placement_of(self, view: Definition) -> Placement:
+        """A `storage_targets` that fails is asked again when the view runs, which has backoff."""
+        try:
+            return self._place(view)
+        except ViewError:
+            return place(view, self._settings)
 
     def _relate(self) -> None:
         self.upstream = upstream_views({name: _footprint(spec) for name, spec in self._alone.items()})

@@ -16,6 +16,7 @@ T = TypeVar("T")
 Batches = AsyncIterator[list[Document]]
 
 BATCH = 2000
+_BATCH_BYTES = 16_000_000
 _COMMAND_ITEMS = 10_000
 _COMMAND_BYTES = 2_000_000
 
@@ -30,10 +31,10 @@ class Snapshot:
         self, collection: str, pipeline: Pipeline, collation: Mapping[str, Any] | None = None
     ) -> Batches:
         options: Document = {"collation": dict(collation)} if collation else {}
-        cursor = await self.db[collection].aggregate_raw_batches(list(pipeline), **self._options, **options)
-        async for batch in cursor:
-            if documents := decode_exactly(batch):
-                yield documents
+        # Not `aggregate_raw_batches`, which asks for an empty first batch and so takes two round trips.
+        raw = self.db.get_collection(collection, codec_options=RAW)
+        async for batch in _decoded(await raw.aggregate(list(pipeline), **self._options, **options)):
+            yield batch
 
     async def read(
         self, collection: str, pipeline: Pipeline, collation: Mapping[str, Any] | None = None
@@ -49,13 +50,25 @@ class Snapshot:
         for chunk in in_chunks(map(bson.encode, documents), len):
             stages = [literal_documents(chunk), *pipeline]
             cursor = await self.db.with_options(codec_options=RAW).aggregate(stages, **self._options)
-            while batch := await cursor.to_list(BATCH):
-                yield decode_exactly(b"".join(document.raw for document in batch))
+            async for batch in _decoded(cursor):
+                yield batch
 
     @property
     def _options(self) -> Document:
         level = {"level": "local"} if self.time is None else {"level": "snapshot", "atClusterTime": self.time}
         return {"readConcern": level, "batchSize": BATCH, "allowDiskUse": True}
+
+
+async def _decoded(cursor: AsyncIterator[RawBSONDocument]) -> Batches:
+    data, count = bytearray(), 0
+    async for document in cursor:
+        data += document.raw
+        count += 1
+        if count == BATCH or len(data) > _BATCH_BYTES:
+            yield decode_exactly(bytes(data))
+            data, count = bytearray(), 0
+    if count:
+        yield decode_exactly(bytes(data))
 
 
 async def collect(batches: Batches) -> list[Document]:

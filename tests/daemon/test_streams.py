@@ -197,7 +197,7 @@ async def test_rewriting_a_huge_field_breaks_neither_the_stream_nor_a_restart(ha
 
 
 async def test_a_source_is_made_dropped_renamed_and_overwritten(harness, db):
-    await harness.start()
+    daemon = await harness.start()
     copies = await declare_each_strategy(harness)
     await check_all(harness, copies)
     await db.other.insert_many(orders(2, start=10))
@@ -217,6 +217,7 @@ async def test_a_source_is_made_dropped_renamed_and_overwritten(harness, db):
         await step()
         pages = await check_all(harness, copies)
         assert not no_changes(pages) and not any(page.reset for page in pages)
+    assert metric(daemon, "fallbacks_total", view="delta", reason="source_replaced") >= 3
 
 
 async def test_the_daemon_outlives_a_dropped_database(harness, client, db):

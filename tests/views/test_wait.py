@@ -104,3 +104,19 @@ async def test_wait_does_not_raise_an_old_error_while_the_view_is_planned_anew(h
         with pytest.raises(TimeoutError):
             await harness.views.wait("view", timeout=0.2)
     await harness.check(copy)
+
+
+async def test_wait_covers_the_rebuild_after_a_reset(harness, db):
+    await db.orders.insert_many(orders(3))
+    await harness.start()
+    copy = await harness.declare(TOTALS)
+    await harness.check(copy)
+    with gate(Committer, "commit") as held:
+        await harness.views.reset("view")
+        await held.reached()
+        await delivered(db)
+        request = await db["materializer.requests"].find_one()
+        with pytest.raises(TimeoutError):
+            await harness.views.wait("view", after=request["at"], timeout=0.2)
+    await harness.check(copy)
+    assert copy.resets == 2
