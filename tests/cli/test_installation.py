@@ -22,7 +22,8 @@ def wheel(directory):
 
 
 def git_url(_):
-    return f"git+{ROOT.as_uri()}"
+    # Older versions of pip refuse a git URL with no host.
+    return f"git+{ROOT.as_uri()}".replace("://", "://localhost", 1)
 
 
 @pytest.mark.soak
