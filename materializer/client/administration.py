@@ -5,10 +5,11 @@ import secrets
 from materializer.client.view_storage import form_of
 from materializer.records import TARGETS
 from materializer.targets.generations import GENERATION
-from storage import DocumentStorage, Forbidden
+from storage import Forbidden
 from storage.driver import Database, Document, bookkeeping, pause, resolved
 from storage.log import Log
 from storage.ownership import disown
+from storage.writer import Family, Writer
 
 _TRIES = 5
 
@@ -37,7 +38,7 @@ async def purge(db: Database, record: Document) -> None:
     for tries_left in reversed(range(_TRIES)):
         await disown(_log(db, record), name)
         try:
-            await DocumentStorage(db, record["target"], partition=record["partition"]).clear()
+            await Writer(_log(db, record), Family()).clear()
         except Forbidden:  # a daemon that had not yet heard of the deletion opened it again
             if not tries_left:
                 raise

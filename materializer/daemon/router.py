@@ -3,11 +3,13 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from functools import cache
+from itertools import chain
 from typing import Any, NamedTuple, Protocol
 
 from pymongo.errors import PyMongoError
 
 from materializer.daemon.registry import Spec
+from materializer.daemon.standing import Standing
 from materializer.feed.causes import Cause
 from materializer.feed.cuts import Cut, Touched, pack_id, unpack_ids
 from materializer.feed.snapshots import Snapshot, id_filters
@@ -21,6 +23,7 @@ _NO_PARTITION = (None, b"")
 
 class Recipient(Protocol):
     spec: Spec
+    standing: Standing
 
     def receive(self, cut: Cut, collection: str, ids: set[bytes], rerun: Cause | None) -> None: ...
 
@@ -87,7 +90,8 @@ class Router:
                 if delivery := _of_writes(recipient, collection, touched, relevant, among):
                     deliveries.append(delivery)
         for collection, touched in cut.tampered.items():
-            for recipient, _ in await self._concerned(self._writers, cut, collection, touched):
+            concerned = await self._concerned(self._writers, cut, collection, touched)
+            for recipient in {*dict(concerned), *self._moved_within(collection)}:
                 deliveries.append(Delivery(recipient, collection, set(), "target_changed"))
         return [delivery for delivery in deliveries if delivery.to in self._recipients]
 
@@ -97,6 +101,14 @@ class Router:
         for collection, read in spec.plan.inputs.items():
             yield self._readers, collection, scope if read.confined else {}
         yield self._writers, spec.view.target, spec.placement.form.scope
+
+    def _moved_within(self, target: str) -> Iterator[Recipient]:
+        """Those that `storage_targets` has given another partition since they were added."""
+        for by_partition in self._writers.entries.get(target, {}).values():
+            for recipient in chain.from_iterable(by_partition.values()):
+                planned, actual = recipient.spec.placement, recipient.standing.placement
+                if planned and actual and planned.form != actual.form:
+                    yield recipient
 
     async def _concerned(
         self, index: _Index, cut: Cut, collection: str, touched: Touched

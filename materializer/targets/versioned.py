@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from materializer.feed.snapshots import BATCH, collect
 from materializer.targets.target import Commit, Target
+from materializer.tasks import together
 from storage.change import Change, put, removal
 from storage.commit import TALLY, Mark, commit, tally_of
 from storage.driver import Document, decode_exactly
@@ -71,7 +72,10 @@ class VersionedTarget(Target):
         self.holds_old_rows |= self.finished
 
     async def begin_rebuild(self, *, in_steps: bool) -> None:
-        found = await self._census()
+        state, found = await together(self._log.state(), self._census())
+        if state.head is None or state.head["epoch"] != self.epoch:
+            # The view was reset. A commit that changes no row takes no numbers, and would not notice.
+            await self._own()
         if found != self._left:
             if self._left is not None:  # the log cannot tell what readers have missed, so they start over
                 await self._log.begin_epoch(self._head)

@@ -57,7 +57,7 @@ async def test_a_small_run_writes_in_place_and_a_large_one_a_new_generation(harn
         await orders.update_many({"_id": {"$gt": 4}}, {"$inc": {"n": 1}}, session=session)
         await orders.delete_one({"_id": 2}, session=session)
     assert await check(harness, view) > first
-    assert await db.view.find({"_gen": first}).to_list() == old
+    assert_same_rows(await db.view.find({"_gen": first}).to_list(), old)
 
 
 @pytest.mark.parametrize("pipeline", [ROWS, TOTALS])
@@ -91,10 +91,10 @@ async def test_a_reader_never_sees_two_generations_or_half_of_one(harness, db, o
 
 async def test_an_old_generation_stays_for_the_grace_and_no_longer(harness, db, orders):
     clock = ManualClock()
-    await harness.start(clock=clock, generation_grace=60)
+    await harness.start(clock=clock, generation_grace=60, max_transaction_rows=11)
     view = await declare(harness)
     first = await check(harness, view)
-    await harness.views.reset("view")
+    view = await declare(harness, [{"$set": {"n": 1}}])
     second = await check(harness, view)
     clock.advance(59)
     await orders.delete_one({})
@@ -174,7 +174,7 @@ async def test_changing_the_form_removes_the_older_forms_rows(harness, db, order
     assert (copy.rows, copy.as_of, await db.view.count_documents({})) == ({}, None, 12)
     await harness.declare(ROWS, **fields)
     await harness.check(copy)
-    assert (await db.view.count_documents({}), await db.view.distinct("_gen")) == (12, [])
+    assert (await db.view.count_documents({}), await db.view.find_one({"_gen": {"$gt": 0}})) == (12, None)
 
 
 async def test_a_view_that_began_with_generations_gets_a_whole_change_log(harness, db, orders):
@@ -192,7 +192,7 @@ async def test_purging_removes_every_generation_of_one_partition(harness, db, or
     for name in ("view", "other"):
         await harness.views.wait(name, timeout=PATIENCE)
     await harness.views.reset()
-    await harness.views.wait("view", timeout=PATIENCE)
+    await harness.views.refresh("view", timeout=PATIENCE)
     await harness.views.remove("view", purge=True)
     assert await db.view.distinct("_part") == ["u"]
     with pytest.raises(ViewError):

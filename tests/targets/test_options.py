@@ -48,6 +48,19 @@ async def test_a_function_is_asked_at_each_run(harness, db, orders):
     assert sorted(copy.rows) == ["#2", "#3", "#4", "#5"]
 
 
+async def test_raw_writes_are_repaired_in_the_partition_that_a_function_moved_a_view_to(harness, db, orders):
+    options = {}
+    await harness.start(storage_targets=lambda target: options)
+    copy = await harness.declare(ROWS, partition="t")
+    await harness.check(copy)
+    options["storage_partition_of"] = str.upper
+    await orders.delete_one({"_id": 0})
+    moved = Copy(db, {**copy.view, "partition": "T"})
+    await harness.check(moved)
+    await db.view.update_many({"_part": "T"}, {"$set": {"n": -1}})
+    await harness.check(moved)
+
+
 @pytest.mark.parametrize(
     ("bad", "named"),
     [
