@@ -36,7 +36,7 @@ async def test_each_bad_definition_errors_its_own_view_and_touches_nothing(harne
     await db.orders.insert_many(orders(3))
     await harness.start()
     good = await harness.declare(TOTALS, "good")
-    documents = [{"_id": name, **fields} for name, (fields, _, _) in BAD.items()]
+    documents = [{"_id": name, **fields} for name, (fields, _, _) in sorted(BAD.items())]
     await db["materializer.views"].insert_many(documents)
     for name, (_, code, shown) in BAD.items():
         with pytest.raises(ViewError) as raised:
@@ -47,7 +47,7 @@ async def test_each_bad_definition_errors_its_own_view_and_touches_nothing(harne
         assert await stored(db[name]) == []
     await harness.check(good)
     assert await stored(db.orders) == orders(3)
-    assert await db["materializer.views"].find({"_id": {"$ne": "good"}}).to_list() == documents
+    assert [view for view in await stored(db["materializer.views"]) if view["_id"] != "good"] == documents
     await harness.check(await harness.declare(TOTALS, "misspelt"))
 
 
