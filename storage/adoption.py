@@ -67,7 +67,7 @@ async def adopt(log: Log, head: Document, orphans: Sequence[Orphan], gone: Seque
     async with new_session(log) as session:
         count = len(orphans) + len(buried)
         await commit_numbered(
-            log, head, writes, count=count, buried=len(buried), session=session, backoff=backoff
+            log, head, writes, count=count, buried=len(buried), session=session, backoff=backoff(log)
         )
 
 

@@ -1,6 +1,5 @@
 """What every write without an owner does: find the log writable, and start again when overtaken."""
 
-import asyncio
 import random
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -18,12 +17,12 @@ from pymongo.errors import (
 )
 from pymongo.read_concern import ReadConcern
 
-from storage.driver import Document, bookkeeping, resolved
+from storage.driver import Document, bookkeeping, pause, resolved
 from storage.errors import Overtaken, StorageError, WrongPartitioning
 from storage.log import Log
 from storage.numbers import expire, refuse_if_owned
 from storage.stream import is_passing
-from storage.transaction import is_conflict, is_too_large
+from storage.transaction import Backoff, is_conflict, is_too_large
 
 T = TypeVar("T")
 
@@ -48,11 +47,14 @@ async def persist(log: Log, attempt: Callable[[], Awaitable[T]]) -> T:
                     f"A write to {log.collection!r} was not made, after {next(retries)} tries. "
                     f"The last ended with: {error!s:.200} Try again, with fewer writers on the same keys."
                 ) from error
-        await backoff(next(retries))
+        await backoff(log)(next(retries))
 
 
-async def backoff(retry: int) -> None:
-    await asyncio.sleep(random.uniform(0, min(_LONGEST_PAUSE, _FIRST_PAUSE * 2 ** min(retry, 10))))
+def backoff(log: Log) -> Backoff:
+    async def wait(retry: int) -> None:
+        await pause(log.db, random.uniform(0, min(_LONGEST_PAUSE, _FIRST_PAUSE * 2 ** min(retry, 10))))
+
+    return wait
 
 
 async def writable_head(log: Log) -> Document:

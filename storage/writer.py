@@ -147,7 +147,7 @@ class Writer:
         along = [claim_keys(self._log, head, new)]
         async with new_session(self._log) as session:
             moved = await commit(
-                self._log, head, changes, session=session, backoff=backoff, along=along, taken=tell
+                self._log, head, changes, session=session, backoff=backoff(self._log), along=along, taken=tell
             )
         return numbers(moved).seqs
 
