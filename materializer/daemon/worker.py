@@ -3,7 +3,6 @@
 import asyncio
 import math
 from collections.abc import Mapping
-from contextlib import suppress
 from datetime import datetime
 from typing import Protocol
 
@@ -22,7 +21,7 @@ from materializer.faults import message_of
 from materializer.feed.causes import Cause
 from materializer.feed.cuts import Cut
 from materializer.records.leases import Lease, claim, release
-from materializer.tasks import first_of, set_within
+from materializer.tasks import cancel, first_of, set_within
 from storage.driver import Document
 from storage.errors import Overtaken
 
@@ -114,9 +113,7 @@ class Worker:
         try:
             await asyncio.wait([self._work])
         finally:
-            while self._work.cancel():  # each further cancellation of this task is passed on too
-                with suppress(asyncio.CancelledError):
-                    await asyncio.wait([self._work])
+            await cancel([self._work])
         if not self._work.cancelled():
             self._work.result()
         await self._release()

@@ -8,6 +8,7 @@ from collections import Counter
 from contextlib import suppress
 from random import Random
 
+from bson import Timestamp
 from pymongo import AsyncMongoClient, WriteConcern
 from pymongo.errors import PyMongoError
 
@@ -56,7 +57,7 @@ class Soak:
                 await getattr(self, f"_{fault}")()
                 self.faults[fault] += 1
                 if number % 4 == 0:
-                    await self._recovered()
+                    await self._readers_caught_up()
                 print(f"{time.monotonic() - began:6.1f} s  {number}/{len(order)} {fault}", flush=True)
             self._over = True
         await self._recovered()
@@ -73,6 +74,14 @@ class Soak:
 
     async def _recovered(self):
         await asyncio.gather(*(self._harness.views.wait(name, timeout=_RECOVERY) for name in self.copies))
+
+    async def _readers_caught_up(self):
+        """The writers concern every view, so each reader must be told of a time later than now."""
+        now = Timestamp(int(time.time()), 2**32 - 1)  # the servers share this machine's clock
+        async with asyncio.timeout(_RECOVERY):
+            for copy in self.copies.values():
+                while copy.as_of is None or copy.as_of < now:
+                    await asyncio.sleep(0.05)
 
     async def _write(self, db, write, pause):
         random = Random(f"{self._seed}/{pause}")
