@@ -61,7 +61,7 @@ async def test_a_restart_and_an_equivalent_edit_give_readers_nothing(harness, db
     for name, pipeline in BY_STRATEGY.items():
         await harness.declare([{"$match": {"_id": {"$gte": 0}}}, *pipeline], name)
     assert no_changes(await check_all(harness, copies))
-    assert metric(daemon, "runs_total") == len(BY_STRATEGY)
+    assert metric(daemon, "runs_total", strategy="rerun") == len(BY_STRATEGY)
 
 
 async def test_a_source_that_was_renamed_away_and_back_meanwhile_is_read_again(harness, db):

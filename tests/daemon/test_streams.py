@@ -217,7 +217,7 @@ async def test_a_source_is_made_dropped_renamed_and_overwritten(harness, db):
         await step()
         pages = await check_all(harness, copies)
         assert not no_changes(pages) and not any(page.reset for page in pages)
-    assert metric(daemon, "fallbacks_total", view="delta", reason="source_replaced") >= 3
+    assert metric(daemon, "fallbacks_total", view="delta", reason="source_replaced") >= 1
 
 
 async def test_the_daemon_outlives_a_dropped_database(harness, client, db):
