@@ -162,4 +162,4 @@ async def test_remove_keeps_the_rows_unless_told_to_purge(cli, harness, copy, fl
 @pytest.mark.parametrize("which", ["view", "--all"])
 async def test_reset_makes_readers_start_over(cli, harness, copy, which):
     assert (await cli("reset", which)).out.startswith("Reset 1 view.")
-    assert (await copy.pull())[0].reset
+    assert (await harness.check(copy))[0].reset
