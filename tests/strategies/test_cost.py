@@ -33,7 +33,7 @@ async def examined_for(harness, collection, update):
     await db[collection].update_one({"_id": 1}, update)
     await harness.views.wait("view", timeout=30)
     await db.command("profile", 0)
-    names = f"^{db.name}\\.(orders|customers|view|materializer\\.state|\\$cmd\\.aggregate)"
+    names = f"^{db.name}\\.(orders|customers|view$|materializer\\.state|\\$cmd\\.aggregate)"
     ours = {"appName": "materializer", "ns": {"$regex": names}}
     reads = [read async for read in db.system.profile.find(ours) if "$changeStream" not in str(read)]
     await db.system.profile.drop()
