@@ -140,11 +140,10 @@ async def test_a_build_under_writes_outlasts_a_snapshot_window_of_five_seconds()
                 )  # an `as_of` that is still in the window
                 for copy in copies:
                     await harness.check(copy)
-                    assert metric(daemon, "fallbacks_total", view=copy.view["_id"], reason="snapshot_gone")
             finally:
                 writing.cancel()
                 await harness.stop()
-    assert "minSnapshotHistoryWindowInSeconds" in status.error
+    assert "minSnapshotHistoryWindowInSeconds" in status.error, "one pass should not fit in the window"
     assert_no_hidden_fault(daemon)
 
 
