@@ -9,7 +9,8 @@ from materializer.records import DAEMONS, LEASES
 from materializer.records.heartbeats import beat
 from materializer.records.leases import LeaseLost, claim, release
 from materializer.records.progress import Progress
-from storage.transaction import Write, transact
+from storage.statements import Write
+from storage.transaction import transact
 from tests.support.failpoints import fail_command
 from tests.support.harness import PATIENCE
 

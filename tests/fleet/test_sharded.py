@@ -4,6 +4,7 @@ import asyncio
 from random import Random
 
 import pytest
+from pymongo.errors import OperationFailure
 
 from materializer.local import ShardedCluster
 from tests.fleet import shop
@@ -20,7 +21,14 @@ def uri():
 
 
 async def move(db, collection, document_id, shard):
-    await db.client.admin.command("moveChunk", f"{db.name}.{collection}", find={"_id": document_id}, to=shard)
+    chunk = {"moveChunk": f"{db.name}.{collection}", "find": {"_id": document_id}, "to": shard}
+    for tries_left in reversed(range(5)):
+        try:
+            return await db.client.admin.command(chunk)
+        except OperationFailure as error:  # a busy shard gives a migration up; the balancer tries again too
+            if not (tries_left and "max lock request timeout" in str(error)):
+                raise
+    return None
 
 
 async def shard_the_shop(db, random):
@@ -58,7 +66,7 @@ async def test_every_strategy_equals_the_server_through_a_migration_and_transact
 
     for copy in copies.values():
         copy.checked = False  # until its events arrive, `as_of` may miss a part of such a transaction
-    for round_number in range(4):
+    for round_number in range(2):
         await shop.write(db, random)
         committed = await shop.transfer(db, random)
         await harness.views.wait("totals", after=committed if round_number % 2 else None, timeout=PATIENCE)

@@ -108,16 +108,18 @@ async def hanging(client):
 
 
 @pytest.mark.parametrize("times", [1, 9], ids=["asked again", "given up"])
-async def test_a_commit_whose_reply_is_lost_is_counted_once(harness, client, orders, times):
+async def test_a_commit_whose_reply_is_lost_is_counted_once(harness, client, db, orders, times):
     copy = await harness.declare(TOTALS)
     daemon = await harness.start()
     await harness.check(copy)
     # The server commits, and then reports that it cannot tell whether it has.
     unknown = {"writeConcernError": {"code": 64, "errmsg": "timed out"}}
     async with fail_command(client, "commitTransaction", times=times, **unknown) as commits:
-        await orders.update_many({}, {"$inc": {"amount": 100}})
+        await orders.update_one({"_id": 4}, {"$inc": {"amount": 100}})
         await commits.entered()
         await harness.check(copy)
     await orders.update_many({}, {"$inc": {"amount": 1}})
     await harness.check(copy)
     assert metric(daemon, "fallbacks_total") == 0
+    unknown_to_it = (await db[LEASES].find_one())["run"] - metric(daemon, "runs_total")
+    assert bool(unknown_to_it) == (times > 1)
