@@ -16,7 +16,7 @@ from storage.driver import Document, find
 from storage.errors import Overtaken
 from storage.form import NUMBERED, is_row
 from storage.log import Log
-from storage.transaction import Write
+from storage.statements import Write
 from storage.writer import claim_keys
 
 _logger = logging.getLogger("storage")

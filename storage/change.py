@@ -9,7 +9,7 @@ from bson.raw_bson import RawBSONDocument
 
 from storage.driver import RAW, Document
 from storage.errors import Overtaken
-from storage.transaction import Write
+from storage.statements import Write
 
 _LENGTH = struct.Struct("<i")
 _NUMBERS = struct.Struct("<6sq6sqx")

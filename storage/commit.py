@@ -13,7 +13,8 @@ from storage.errors import OwnershipLost, ReservationExpired
 from storage.log import LOGS, Log
 from storage.numbers import Reservation, release, take
 from storage.prune import prune
-from storage.transaction import Backoff, Write, transact
+from storage.statements import Write
+from storage.transaction import Backoff, transact
 
 TALLY = 2**31
 """Keeps the sum of any number of rows within a long."""
@@ -108,7 +109,7 @@ async def commit_numbered(
             raise
     if head["buried"] > log.max_tombstones:
         with suppress(PyMongoError):  # the write stands, and the next one prunes
-            await prune(log)
+            head = {**head, "buried": await prune(log)}
     return head
 
 

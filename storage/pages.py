@@ -58,13 +58,14 @@ async def read_page(
         if await log.locate() != form:
             return await read_page(log, logs, since, limit, in_doubt=in_doubt, values=values)
         return Page(str(Version("", 0)), reset=since is None or since.epoch != "")
-    epoch = await _epoch(log, head, None if in_doubt else since)
+    entries.sort(key=_NUMBER)
+    complete = since is not None and not in_doubt and _has_no_gap(state, since, entries, limit)
+    epoch = head["epoch"] if complete else await _epoch(log, head)
     if since is not None and (since.epoch != epoch or not head["floor"] <= since.settled <= head["counter"]):
         return await read_page(log, logs, None, limit, values=values)
 
     place = since or Version(epoch, 0, began=state.horizon)
     horizon = max(state.horizon, place.settled)
-    entries.sort(key=_NUMBER)
     visible = bisect_right(entries, horizon, key=_NUMBER)
     has_more = visible > limit
     del entries[min(visible, limit) :]
@@ -100,11 +101,18 @@ async def _snapshot(
     return LogState.of(document for document in found if "_seq" not in document), entries
 
 
-async def _epoch(log: Log, head: Document, since: Version | None) -> str:
+def _has_no_gap(state: LogState, since: Version, entries: list[Document], limit: int) -> bool:
+    """Whether a view's page has every number, so that no dropped collection can have cost it a write."""
+    head = state.head
+    if head is None or head["owner"] is None or since.epoch != head["epoch"]:
+        return False
+    expected = range(since.position + 1, min(state.horizon, since.position + limit + 1) + 1)
+    return list(map(_NUMBER, entries[: len(expected)])) == list(expected)
+
+
+async def _epoch(log: Log, head: Document) -> str:
     """The head's epoch, or another if a collection was replaced and no writer has noticed yet."""
     epoch: str = head["epoch"]
-    if since is not None and (since.epoch, since.position) == (epoch, head["counter"]) and head["owner"]:
-        return epoch  # the reader has every write, so its copy is right, and the view will notice
     uuids = await log.uuids()
     if uuids == head["uuids"]:
         return epoch

@@ -4,10 +4,11 @@ from storage.driver import bookkeeping, find, resolved
 from storage.log import Log
 
 
-async def prune(log: Log) -> None:
+async def prune(log: Log) -> int:
     """Delete the oldest tombstones, and a tenth more than needed so that this runs seldom.
 
     The floor rises first: a reader that might miss a deleted tombstone is told to reset.
+    Gives how many are left.
     """
     tombstones, scope = bookkeeping(log.db, log.tombstones), log.form.scope
     keep = log.max_tombstones - log.max_tombstones // 10
@@ -18,3 +19,4 @@ async def prune(log: Log) -> None:
         await resolved(tombstones.delete_many({**scope, "_seq": {"$lte": floor}}))
     left = await resolved(tombstones.count_documents(scope))
     await resolved(log.logs.update_one({"_id": log.head_id}, {"$set": {"buried": left}}))
+    return int(left)

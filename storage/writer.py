@@ -21,7 +21,8 @@ from storage.errors import StorageError, VersionConflict
 from storage.form import NUMBERED, Form, is_row
 from storage.keys import default_row_key
 from storage.log import Log
-from storage.transaction import Write, is_too_large
+from storage.statements import Write
+from storage.transaction import is_too_large
 
 _BOOKKEEPING_ONLY = {"_key": 1, "_seq": 1, "_ord": 1}
 

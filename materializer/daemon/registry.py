@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 import structlog
+from pymongo.read_concern import ReadConcern
 
 from materializer.catalog.collections import Catalog
 from materializer.errors import ViewError
@@ -56,6 +57,8 @@ class Registry:
         self.specs: dict[str, Spec] = {}
         self.upstream: dict[str, frozenset[str]] = {}
         self._db = db
+        # An edit that is rolled back gives no event, so it must never be read.
+        self._definitions = bookkeeping(db, VIEWS).with_options(read_concern=ReadConcern("majority"))
         self._settings = settings
         self._place = place
         self._catalog = Catalog(db)
@@ -64,7 +67,7 @@ class Registry:
 
     async def reload(self) -> None:
         self._catalog = Catalog(self._db)
-        documents = await find(bookkeeping(self._db, VIEWS), {})
+        documents = await find(self._definitions, {})
         declared = await asyncio.to_thread(lambda: list(map(Declared.of, documents)))
         self._alone = {view.name: await self._plan(view) for view in declared}
         self._relate()
@@ -74,7 +77,7 @@ class Registry:
         self._catalog.forget(collections)
         stale = {name: spec.declared for name, spec in self._alone.items() if collections & spec.facts.keys()}
         if view_ids:
-            documents = await find(bookkeeping(self._db, VIEWS), {"_id": {"$in": view_ids}})
+            documents = await find(self._definitions, {"_id": {"$in": view_ids}})
             stale |= dict.fromkeys(map(name_of_id, view_ids))
             # In a thread, as parsing a long pipeline given as text can take seconds.
             stale |= await asyncio.to_thread(

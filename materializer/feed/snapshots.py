@@ -16,6 +16,7 @@ T = TypeVar("T")
 Batches = AsyncIterator[list[Document]]
 
 BATCH = 2000
+MANY = 200
 _BATCH_BYTES = 16_000_000
 _COMMAND_ITEMS = 10_000
 _COMMAND_BYTES = 2_000_000
@@ -28,13 +29,23 @@ class Snapshot:
     """None reads the present, where it does not matter or the server keeps no past."""
 
     async def batches(
-        self, collection: str, pipeline: Pipeline, collation: Mapping[str, Any] | None = None
+        self,
+        collection: str,
+        pipeline: Pipeline,
+        collation: Mapping[str, Any] | None = None,
+        *,
+        many: bool = False,
     ) -> Batches:
-        options: Document = {"collation": dict(collation)} if collation else {}
-        # Not `aggregate_raw_batches`, which asks for an empty first batch and so takes two round trips.
+        """Raw batches decode faster, but cost one more round trip, which only `many` documents repay."""
+        options = self._options | ({"collation": dict(collation)} if collation else {})
         raw = self.db.get_collection(collection, codec_options=RAW)
-        async for batch in _decoded(await raw.aggregate(list(pipeline), **self._options, **options)):
-            yield batch
+        if many:
+            async for data in await raw.aggregate_raw_batches(list(pipeline), **options):
+                if documents := decode_exactly(data):
+                    yield documents
+        else:
+            async for batch in _decoded(await raw.aggregate(list(pipeline), **options)):
+                yield batch
 
     async def read(
         self, collection: str, pipeline: Pipeline, collation: Mapping[str, Any] | None = None

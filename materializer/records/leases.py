@@ -20,7 +20,7 @@ from materializer.records.progress import Progress
 from materializer.tasks import first_of
 from storage.driver import Database, Document, aggregate, bookkeeping
 from storage.errors import Overtaken
-from storage.transaction import Write
+from storage.statements import Write
 
 _BLOCKED_AFTER = 2.0
 

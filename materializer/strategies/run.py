@@ -7,7 +7,7 @@ from typing import Any
 from bson import Timestamp
 
 from materializer.feed.causes import Cause
-from materializer.feed.snapshots import Batches, Snapshot
+from materializer.feed.snapshots import MANY, Batches, Snapshot
 from materializer.pipeline.stages import Pipeline
 from materializer.planner import Plan
 from materializer.strategies.state import GroupStore
@@ -76,4 +76,5 @@ class Run:
         return self.store
 
     def source(self, snapshot: Snapshot, pipeline: Pipeline) -> Batches:
-        return snapshot.batches(self.plan.source, pipeline, self.plan.collation)
+        many = self.adding is not None or sum(map(len, self.changed.values())) > MANY
+        return snapshot.batches(self.plan.source, pipeline, self.plan.collation, many=many)

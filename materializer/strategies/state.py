@@ -16,14 +16,14 @@ from bson import Timestamp
 from bson.raw_bson import RawBSONDocument
 
 from materializer.feed.cuts import pack_id
-from materializer.feed.snapshots import Batches, Snapshot, collect, in_chunks
+from materializer.feed.snapshots import MANY, Batches, Snapshot, collect, in_chunks
 from materializer.records import FORMAT, STATE
 from materializer.targets.diff import Drift
 from materializer.targets.spool import Spool, StateChange
 from storage.driver import RAW, Database, Document, bookkeeping
 from storage.errors import Overtaken
 from storage.keys import canonical
-from storage.transaction import Write
+from storage.statements import Write
 
 _KEY_BYTES = 14
 _PREFIX_BYTES = 18
@@ -127,7 +127,8 @@ class GroupStore:
         found: dict[bytes, Document] = {}
         for chunk in in_chunks(values, len):
             query = {field: {"$in": [*chunk, self._sentinel]}}
-            states = await collect(Snapshot(self.db, None).batches(self.collection, [{"$match": query}]))
+            now, many = Snapshot(self.db, None), len(chunk) > MANY
+            states = await collect(now.batches(self.collection, [{"$match": query}], many=many))
             found.update((state.pop("_id"), state) for state in states)
             if field == "_id" and found.pop(self._sentinel, None) is None:
                 raise Drift("the stored groups were dropped")

@@ -87,7 +87,7 @@ class Diff:
         if self.members is None or self.empty or await target.count(target.documents) == self._matched:
             return
         bookkeeping = {"$project": dict.fromkeys(["_key", "_seq", "_ord", "_gen", *target.form.scope], 1)}
-        async for batch in target.scan(target.documents, bookkeeping):
+        async for batch in target.scan(target.documents, bookkeeping, many=True):
             for stored in batch:
                 if self._is_displaced(stored):
                     continue

@@ -25,7 +25,8 @@ from storage.errors import OwnershipLost
 from storage.log import Log, collection_uuid
 from storage.ownership import reserve
 from storage.query import stored_path
-from storage.transaction import Backoff, Write, transact
+from storage.statements import Write
+from storage.transaction import Backoff, transact
 
 GENERATION = "_gen"
 _PLAUSIBLE = range(1, 2**48)

@@ -7,14 +7,15 @@ from typing import Any
 
 from bson import Timestamp
 
-from materializer.feed.snapshots import Batches, Snapshot, in_chunks
+from materializer.feed.snapshots import MANY, Batches, Snapshot, in_chunks
 from materializer.planner import Plan
 from materializer.targets.placement import Placement
 from materializer.targets.spool import Entry, Spool
 from materializer.views.definition import Definition
 from storage.change import Change
 from storage.driver import Database, Document
-from storage.transaction import Backoff, Write
+from storage.statements import Write
+from storage.transaction import Backoff
 
 
 @dataclass(frozen=True)
@@ -117,12 +118,13 @@ class Target(ABC):
     async def by_key(self, keys: Iterable[str]) -> dict[str, Document]:
         found: dict[str, Document] = {}
         for chunk in in_chunks(keys, len):
-            async for batch in self.scan({**self.rows, "_key": {"$in": chunk}}):
+            async for batch in self.scan({**self.rows, "_key": {"$in": chunk}}, many=len(chunk) > MANY):
                 found.update((stored["_key"], stored) for stored in batch if self.is_row(stored))
         return found
 
-    def scan(self, query: Document, *stages: Document) -> Batches:
-        return Snapshot(self.db, None).batches(self.placement.collection, [{"$match": query}, *stages])
+    def scan(self, query: Document, *stages: Document, many: bool = False) -> Batches:
+        pipeline = [{"$match": query}, *stages]
+        return Snapshot(self.db, None).batches(self.placement.collection, pipeline, many=many)
 
     async def is_empty(self) -> bool:
         return await self.db[self.placement.collection].find_one(self.documents, {"_id": 1}) is None

@@ -30,8 +30,8 @@ async def test_a_write_conflict_is_retried_twice_and_then_gives_way(harness, cli
     copy = await harness.declare(TOTALS)
     await harness.check(copy)
     rows, waits = await stored(db.view), []
-    leases = f"{db.name}.materializer.leases"
-    async with fail_command(client, "update", times=conflicts, errorCode=112, namespace=leases):
+    conflict = {"times": conflicts, "errorCode": 112, "app_name": "materializer"}
+    async with fail_command(client, "commitTransaction", **conflict):
         await db.orders.update_one({"_id": 0}, {"$inc": {"amount": 10}})
         for _ in range(conflicts):
             [deadline] = await until(lambda: clock.deadlines)

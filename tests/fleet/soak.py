@@ -20,7 +20,7 @@ LEASE = 2
 # Few rows a transaction, so that faults also meet runs in groups.
 _SETTINGS = {"lease": LEASE, "rewatch": 0.2, "max_transaction_rows": 25}
 _RECOVERY = 90
-_DROPPABLE = ("aggregate", "getMore", "update", "findAndModify", "delete", "commitTransaction")
+_DROPPABLE = ("aggregate", "getMore", "update", ["bulkWrite", "delete"], "commitTransaction")
 
 
 class Soak:
@@ -134,7 +134,7 @@ class Soak:
 
     async def _write_conflicts(self):
         conflict = {"errorCode": 112, "errorLabels": ["TransientTransactionError"]}
-        await self._inject("update", namespace=f"{self._db.name}.materializer.leases", **conflict)
+        await self._inject(["bulkWrite", "commitTransaction"], **conflict)
 
     async def _lost_commit_replies(self):
         await self._inject("commitTransaction", writeConcernError={"code": 64, "errmsg": "timed out"})
