@@ -96,9 +96,11 @@ async def commit_numbered(
     for tries_left in reversed(range(_NEW_NUMBERS)):
         reservation = Reservation.new(log, session)
         try:
-            head = await take(log, reservation, head, count=count, buried=buried, owner=owner)
+            # A failed try must not raise the lower bound of the next: its move may have been rolled back.
+            moved = await take(log, reservation, head, count=count, buried=buried, owner=owner)
             # The fence comes before the rows: it tells a change stream that they are not raw writes.
-            await transact(log.db, session, [*along, reservation.fence, *writes(head)], backoff)
+            await transact(log.db, session, [*along, reservation.fence, *writes(moved)], backoff)
+            head = moved
             break
         except ReservationExpired:
             if not tries_left:

@@ -1,7 +1,10 @@
 """The server and the handles that most tests use."""
 
 import asyncio
+import shutil
+import tempfile
 import uuid
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -18,6 +21,16 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("repeatable")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _servers_in_memory():
+    """Most of a small test's time goes to making and flushing files, so keep them off the disk."""
+    memory = Path("/dev/shm")
+    with pytest.MonkeyPatch.context() as patch:
+        if memory.is_dir() and shutil.disk_usage(memory).free > 8 * 2**30:
+            patch.setattr(tempfile, "tempdir", str(memory))
+        yield
 
 
 @pytest.fixture(scope="session")

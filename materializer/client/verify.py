@@ -17,7 +17,7 @@ from materializer.pipeline.rewrite import bind_clock
 from materializer.planner import Plan
 from materializer.strategies.state import digest
 from storage.driver import CODEC, Database, Document, bookkeeping, resolved
-from storage.form import BOOKKEEPING
+from storage.form import PASSED_THROUGH
 
 _BATCH = 2000
 _TOLERANCE = 1e-9
@@ -55,7 +55,7 @@ async def compare(
     options = {"collation": plan.collation} if plan.collation else {}
     async for result in _read(db, plan.source, list(bind_clock(plan.pipeline, as_of)), as_of, **options):
         total += 1
-        row = {field: value for field, value in result.items() if field not in BOOKKEEPING}
+        row = {field: value for field, value in result.items() if field not in PASSED_THROUGH}
         if plan.identity.kind == "former":
             row.pop("_id", None)
         if stored_digests[found := digest(row)]:

@@ -2,10 +2,10 @@
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, TypeVar
 
 import pymongo
 from bson import Timestamp
@@ -26,6 +26,7 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.004, 0.2
 _GRACE = 2.0
 """Seconds past the timeout that the server gets to answer, so that the error can tell the view's state."""
 
+T = TypeVar("T")
 Until = Literal["all", "settled", "first"]
 
 
@@ -54,6 +55,17 @@ class Patience:
         if self._deadline == math.inf:
             return nullcontext()
         return pymongo.timeout(max(self._deadline - time.monotonic(), 0) + _GRACE)
+
+    async def persist(self, name: str, attempt: Callable[[], Awaitable[T]]) -> T:
+        """Through elections and lost connections, for as long as there is time."""
+        while True:
+            try:
+                with self.limit():
+                    return await attempt()
+            except PyMongoError as error:
+                if not (is_passing(error) or error.timeout):
+                    raise
+                await self.pause(name, None)
 
     async def pause(self, name: str, report: Report | None) -> None:
         left = self._deadline - time.monotonic()
@@ -84,22 +96,21 @@ class Waiter:
         patience: Patience,
         on_status: Callable[[Status], None] | None,
     ) -> Status:
-        while True:
-            try:
-                with patience.limit():
-                    return (await self._wait(name, after, patience, on_status, set())).status()
-            except PyMongoError as error:
-                if not (is_passing(error) or error.timeout):
-                    raise
-                await patience.pause(name, None)
+        report = await patience.persist(name, lambda: self._wait(name, after, patience, on_status, set()))
+        return report.status()
 
     async def refresh(self, names: Sequence[str], until: Until, patience: Patience) -> list[Outcome]:
         asked: dict[str, Timestamp] = {}
+        return await patience.persist(", ".join(names), lambda: self._refresh(names, until, patience, asked))
+
+    async def _refresh(
+        self, names: Sequence[str], until: Until, patience: Patience, asked: dict[str, Timestamp]
+    ) -> list[Outcome]:
         outcomes: dict[str, Outcome] = {}
         for name in dict.fromkeys(names):
             try:
                 await read_report(self._db, name)
-                asked[name] = await self.request_rerun(name)
+                asked[name] = asked.get(name) or await self.request_rerun(name)
             except ViewError as error:
                 outcomes[name] = Outcome(name, None, error)
         await self._nudge()
@@ -144,7 +155,8 @@ class Waiter:
         now = await self._now()
         # The events of a transaction across shards come later than the time that its client is told.
         goal = wanted = now if after is None else max(after, now) if self._sharded else after
-        await self._nudge()
+        if nudged := goal >= now:  # an earlier time may well have been reported already
+            await self._nudge()
         asked = await self._request_by(name, wanted)
         rerun_requested, followed = False, set[str]()
         while True:
@@ -168,6 +180,9 @@ class Waiter:
                     return report
                 if report.stored["blind"] and self._may_write and not rerun_requested:
                     rerun_requested = bool(await self.request_rerun(name))
+            if not nudged:
+                nudged = True
+                await self._nudge()
             await patience.pause(name, report)
 
     async def _request_by(self, name: str, time: Timestamp) -> Timestamp | None:

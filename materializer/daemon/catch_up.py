@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import structlog
 from bson import Timestamp
-from pymongo.errors import PyMongoError
+from pymongo.errors import NetworkTimeout, PyMongoError
 
 from materializer.daemon.host import Host
 from materializer.daemon.router import Recipient, Router
@@ -73,7 +73,8 @@ class CatchUp:
         for request in requests:
             if request.done.done():
                 continue
-            if failure is not None and is_passing(failure):
+            # A server that takes too long to reach the first event would take as long again.
+            if failure is not None and is_passing(failure) and not isinstance(failure, NetworkTimeout):
                 request.done.set_exception(failure)
                 continue
             if failure is not None:

@@ -130,8 +130,7 @@ class Coordinator:
         news.requests.update(filter(_is_name, cut.control.get(REQUESTS, ())))
         if cut.gap:
             self._distrusted |= self.workers.keys()
-        edited = (self.workers[name] for name in news.views if name in self.workers)
-        for worker in list(self.workers.values() if news.everything or cut.redefined else edited):
+        for worker in list(self.tasks) if news.everything or news.views or cut.redefined else ():
             if news.concerns(worker.spec) or _writes_to(worker, cut.removed):
                 self._retire(worker, abort=True)
         self._wake.set()
@@ -230,10 +229,13 @@ class Coordinator:
     def _ended(self, worker: Worker) -> None:
         task, name = self.tasks.pop(worker), worker.spec.name
         self._router.remove(worker)
-        if self.workers.get(name) is worker:
+        died = not worker.retiring or (not task.cancelled() and task.exception())
+        if task.cancelled() or task.exception():
+            worker.retire(abort=True)  # it has the lease, so the heartbeat must still call it behind
+        elif self.workers.get(name) is worker:
             del self.workers[name]
             self._host.metrics.forget(name)
-        if not worker.retiring or (not task.cancelled() and task.exception()):
+        if died:
             self._died(task)
 
 

@@ -18,7 +18,7 @@ from materializer.records.leases import Lease
 from materializer.records.progress import Build, Progress
 from materializer.strategies import ADVANCE
 from materializer.strategies.run import Rebuild, Run, Span
-from materializer.strategies.staged import leading_order
+from materializer.strategies.staged import has_partial_groups, leading_order, reads_collections
 from materializer.strategies.state import GroupStore, discard_older
 from materializer.targets.diff import Diff, Members
 from materializer.targets.indexes import create_indexes
@@ -148,7 +148,7 @@ class Runner:
         if build.phase == "source":
             run.built = Span(through=build.boundary)
             run.adding = await source_range(run.now, self._plan, build.boundary, pace.size)
-        elif self._plan.strategy == "delta":
+        elif self._plan.strategy == "delta" or build.phase == "prepare":
             size = min(pace.size, self._host.settings.max_transaction_rows)
             run.publishing = await group_range(run.groups, build.boundary, size)
         pace.begin(pace.size)
@@ -167,7 +167,7 @@ class Runner:
         if span.through:
             following = replace(build, boundary=list(span.through), done=build.done + self._pace.size)
         elif not writes_rows:
-            following = Build("publish", [], 0, build.total)
+            following = Build("prepare" if has_partial_groups(run) else "publish", [], 0, build.total)
         return await self._finish(run, progress, following, writes_rows=writes_rows)
 
     async def _finish(
@@ -182,7 +182,7 @@ class Runner:
 
     def _writes_rows(self, run: Run, build: Build) -> bool:
         """Stored groups are partial until the whole source is in them, and must not be published before."""
-        in_one_go = self._plan.strategy == "delta" and run.is_whole
+        in_one_go = run.is_whole and (self._plan.strategy == "delta" or reads_collections(self._plan))
         return not self._stores_groups or build.phase == "publish" or in_one_go
 
     async def _refuse_if_dearer(self, changed: int) -> None:

@@ -51,10 +51,13 @@ class Schedule:
             self._slow_run = took > _SLOW
             return
         self._slow_rerun = took > _SLOW
-        self.next_refresh = now + self._period
+        self.refreshed(now)
         if rest:
             least = self._view.min_interval
             self._rerun_allowed = now + (_REST * took if least is None else least)
+
+    def refreshed(self, now: float) -> None:
+        self.next_refresh = now + self._period
 
     def failed(self, now: float, took: float) -> None:
         self._not_before = now + max(_LEAST_PAUSE, _REST * took)

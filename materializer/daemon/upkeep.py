@@ -28,13 +28,15 @@ from materializer.errors import ViewError
 from materializer.faults import message_of
 from materializer.feed.causes import Cause
 from materializer.feed.cuts import Cut
+from materializer.records.heartbeats import end_sessions_of_the_dead
 from materializer.records.leases import Lease
 from materializer.strategies.staged import reads_collections
 from storage.transaction import is_conflict
 
 log = structlog.get_logger()
 
-_INPUT_PAUSE = 0.1
+_INPUT_PAUSE, _LONGEST_INPUT_PAUSE = 0.05, 2.0
+_CAN_WAIT: tuple[Cause, ...] = ("untraced", "sharded_transaction", "too_many_changes")
 _PLANNED: tuple[Cause, ...] = ("first_build", "redefined", "requested", "refresh_every")
 
 
@@ -56,8 +58,9 @@ class Upkeep:
         self._recovery = Recovery(self._spec, host.settings)
         self._runner: Runner | None = None
         self._since: Timestamp | None = None
-        self._joined: Timestamp | None = None
-        """The cut from which the backlog misses nothing."""
+        self._last_run: int | None = None
+        """The lease's run number as this worker left it."""
+        self._input_pause = _INPUT_PAUSE
         self._in_flight: Backlog | None = None
         self._urgent = self._news = True
         self._frozen = False
@@ -107,7 +110,6 @@ class Upkeep:
 
     def claimed(self) -> None:
         self._runner, self.needs_new_claim = None, False
-        self._joined = self._joined or self._host.feed.cut
         if not self._schedule.failures:
             self._fall_behind()
             self._urgent = True
@@ -137,7 +139,7 @@ class Upkeep:
                 self._fail(as_view_error(self._spec.name, error), time.monotonic() - began)
                 self._standing.tried, self._standing.answered = cut, request
         finally:
-            self._in_flight = None
+            self._in_flight, self._last_run = None, lease.run
         self._urgent |= self._standing.building or self._is_asked(lease)
         idle = not (self._backlog or self._urgent or self._schedule.failures or self._frozen)
         self.current = idle and self._since is not None and self._runner is not None
@@ -145,6 +147,9 @@ class Upkeep:
 
     async def _open(self, lease: Lease, catch_up: Callable[[Timestamp, Timestamp], Awaitable[None]]) -> None:
         self._fall_behind()
+        if lease.run != self._last_run:
+            # Another daemon's cut may lie inside one of ours, and have had a document that ours did not.
+            self._since = None
         await self._host.feed.fresh_cut()  # not older than any commit that the lease records
         async with self._host.opening:
             runner, cause = await open_view(
@@ -154,9 +159,9 @@ class Upkeep:
         if cause is not None:
             self._since = None
             self._rerun_now(cause)
-        elif progress.time is not None and self._joined is not None:
+        elif progress.time is not None:
             if self._since is None and not self._backlog.rerun:
-                await catch_up(progress.time, self._joined)
+                await catch_up(progress.time, self._host.feed.cut)
                 self._schedule.resumed(self._host.feed.cut.time - (progress.rebuilt or progress.time).time)
                 self._since = progress.time
             elif self._since is not None:
@@ -186,7 +191,7 @@ class Upkeep:
             request = self.request  # one that comes later may be past the cut, and needs a run of its own
             self._rerun_now("requested")
             await host.feed.fresh_cut()
-        elif host.clock.now() >= self._schedule.next_refresh:
+        elif host.clock.now() >= self._schedule.next_refresh and lease.progress.build is None:
             self._rerun_now("refresh_every")
         elif reads_collections(runner.target.plan):
             await host.feed.fresh_cut()
@@ -212,14 +217,15 @@ class Upkeep:
         host, name, plan = self._host, self._spec.name, runner.target.plan
         if plan.strategy == "rerun" or self._since is None:
             self._backlog.demand_rerun("untraced")
-        taken = self._in_flight = self._backlog
-        self._backlog, self._news, cut = Backlog(host.settings.max_pending_ids), False, host.feed.cut
-        began = time.monotonic()
+        taken, cut = self._take_backlog(lease)
+        began, was_building = time.monotonic(), lease.progress.build is not None
         if not await are_finished(host.db, inputs, cut):
             self._backlog.put_back(taken)
             self._news = True
-            self._schedule.hold_until(host.clock.now() + _INPUT_PAUSE)
+            self._schedule.hold_until(host.clock.now() + self._input_pause)
+            self._input_pause = min(1.5 * self._input_pause, _LONGEST_INPUT_PAUSE)
             return
+        self._input_pause = _INPUT_PAUSE
         if taken.rerun and plan.strategy != "rerun":
             log.info("rebuilding", view=name, reason=taken.rerun)
             if taken.rerun not in _PLANNED:
@@ -235,6 +241,8 @@ class Upkeep:
         host.metrics.duration.labels(name).observe(took)
         rest = plan.strategy == "rerun" or taken.rerun not in _PLANNED
         self._schedule.ran(host.clock.now(), took, rerun=taken.rerun is not None, rest=rest)
+        if was_building:
+            self._schedule.refreshed(host.clock.now())
         if standing.state != "ok" and progress.build is None:
             log.info("view_ok", view=name, strategy=plan.strategy, rows=progress.rows)
         self._since, standing.error, standing.fraction = cut, None, 0.0
@@ -242,6 +250,16 @@ class Upkeep:
         self._urgent = False
         if not standing.building:
             standing.answered = progress.request
+
+    def _take_backlog(self, lease: Lease) -> tuple[Backlog, Timestamp]:
+        host, since, self._news = self._host, self._since, False
+        self._in_flight = Backlog(host.settings.max_pending_ids)
+        is_building = lease.progress.build is not None and not reads_collections(self._spec.plan)
+        if is_building and since is not None and self._backlog.rerun in _CAN_WAIT:
+            # The build ends at the cut that it has reached, or a steady stream of these would never let it.
+            return self._in_flight, since
+        self._in_flight, self._backlog = self._backlog, self._in_flight
+        return self._in_flight, host.feed.cut
 
     def _recover(self, error: Exception) -> bool:
         """Arrange another attempt, unless the error is the view's own."""
@@ -255,11 +273,13 @@ class Upkeep:
             return False
         if remedy.rerun:
             self._backlog.demand_rerun(remedy.rerun)
+            self._backlog.rerun = remedy.rerun  # in place of one that could wait
         if remedy.pause is not None:
             log.warning("run_gave_way", view=name, error=message_of(error))
             self._schedule.hold_until(host.clock.now() + remedy.pause)
         if is_conflict(error):
             host.metrics.conflicts.labels(name).inc()
+            host.tidy(lambda: end_sessions_of_the_dead(host.db))
         self._news = True
         return True
 

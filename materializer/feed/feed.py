@@ -2,13 +2,14 @@
 
 import asyncio
 import time
+from collections import Counter
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from datetime import datetime
 
 import structlog
 from bson import Timestamp
-from pymongo.errors import OperationFailure, PyMongoError
+from pymongo.errors import NetworkTimeout, OperationFailure, PyMongoError
 
 from materializer.faults import UNAUTHORIZED, is_passing, message_of
 from materializer.feed.cuts import Cut, Cutter, just_before
@@ -21,6 +22,8 @@ from storage.driver import Database, bookkeeping
 log = structlog.get_logger()
 
 _RETRY = 0.2
+_STALLS = 3
+"""Time-outs at one cut after which the oplog that follows it counts as too long to read."""
 
 
 class Feed:
@@ -93,6 +96,7 @@ class Feed:
 
     async def follow(self) -> None:
         lost = False
+        stalls: Counter[tuple[int, int]] = Counter()
         while True:
             try:
                 if lost:
@@ -102,7 +106,9 @@ class Feed:
             except PyMongoError as error:
                 if isinstance(error, OperationFailure) and error.code == UNAUTHORIZED:
                     raise
-                lost = lost or not is_passing(error)
+                place = (self.cut.time, self.cut.inc)
+                stalls = Counter({place: stalls[place] + isinstance(error, NetworkTimeout)})
+                lost = lost or not is_passing(error) or stalls[place] >= _STALLS
                 self.reconnects += 1
                 log.warning("stream_lost" if lost else "stream_interrupted", error=message_of(error))
                 await asyncio.sleep(_RETRY)

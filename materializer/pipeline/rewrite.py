@@ -1,5 +1,6 @@
 """Rewrites that keep a pipeline's meaning, and settle what the server leaves open."""
 
+from collections.abc import Sequence
 from datetime import UTC
 from itertools import pairwise
 from typing import Any
@@ -7,7 +8,8 @@ from typing import Any
 from bson import Timestamp
 
 from materializer.pipeline.expressions import map_expressions, map_texts
-from materializer.pipeline.stages import ROW_LOCAL, Pipeline, Stage, map_subpipelines, name_of, parts
+from materializer.pipeline.origin import keeps
+from materializer.pipeline.stages import ROW_LOCAL, Pipeline, Stage, map_subpipelines, name_of, parts, path_of
 
 CLOCK_VARIABLES = frozenset({"$$NOW", "$$CLUSTER_TIME"})
 
@@ -19,13 +21,15 @@ def spell_out_groups(pipeline: Pipeline) -> Pipeline:
     return [plain for stage in pipeline for plain in _spelled_out(stage)]
 
 
-def make_repeatable(pipeline: Pipeline) -> Pipeline:
+def make_repeatable(pipeline: Pipeline, key_fields: Sequence[str] = ()) -> Pipeline:
     """Order sets, and break ties under a `$limit`, so that equal input gives equal rows."""
     stages: list[Stage] = []
     for index, stage in enumerate(pipeline):
         name, spec = parts(stage)
-        if name == "$sort" and spec and "_id" not in spec and _is_cut_short(pipeline[index + 1 :]):
-            stages.append({name: {**spec, "_id": 1}})
+        later = pipeline[index + 1 :]
+        if name == "$sort" and spec and _is_cut_short(later):
+            identity = [*(field for field in key_fields if keeps(later, path_of(field))), "_id"]
+            stages.append({name: spec | {field: 1 for field in identity if field not in spec}})
         else:
             stages.append(map_subpipelines(stage, lambda inner: make_repeatable(spell_out_groups(inner))))
         if name == "$group" and (sets := _fields_of_sets(spec)):

@@ -43,13 +43,16 @@ def make_plan(
     scope = form.scope_under_collation if collated else form.scope
     whole = set(view.unpartitioned)
     whole_source = bool(whole & {view.source, source})
+    # A standard view that is read whole is whole in all that it reads.
+    prefix = inline(view.source, (), facts, view.unpartitioned)[1] if view.source in whole else []
     if scope:
-        _refuse_unconfinable(collections_in(pipeline) - whole, facts)
-        pipeline = confine(view.source if view.source in whole else source, pipeline, scope, whole)
-    whole |= hidden | ({source} if whole_source else set())
+        own = pipeline[len(prefix) :]
+        _refuse_unconfinable(collections_in(own) - whole, facts)
+        pipeline = [*prefix, *confine(view.source if view.source in whole else source, own, scope, whole)]
+    whole |= hidden | collections_in(prefix) | ({source} if whole_source else set())
     identity, pipeline = identify(spell_out_groups(pipeline), view.key_fields, by_content)
     order = last_order(pipeline)
-    pipeline = make_repeatable(pipeline)
+    pipeline = make_repeatable(pipeline, view.key_fields or ())
 
     fields = fields_read(source, pipeline) | dict.fromkeys(hidden)
     unseen = [stage for name in hidden | collections_in(pipeline) for stage in facts[name].pipeline]

@@ -8,6 +8,10 @@ from materializer.pipeline.stages import Pipeline, all_stages
 from materializer.planner.operators import ADDITIVE
 from materializer.planner.plan import Group
 
+_SPELLING = frozenset(
+    "$toString $convert $toLower $toUpper $substr $substrBytes $substrCP $strcasecmp".split()
+)
+
 
 def plan_group(head: Pipeline, spec: dict[str, Any], later: Pipeline) -> Group:
     key = spec["_id"]
@@ -21,7 +25,7 @@ def plan_group(head: Pipeline, spec: dict[str, Any], later: Pipeline) -> Group:
         origins=tuple(_in_source(head, component) for component in components),
         # Stored state cannot tell whether the key 5 is still an int once its documents have changed.
         additive=not_additive(spec) is None and "$type" not in used_later,
-        spelled=bool(used_later & {"$toString", "$convert", "$toLower", "$toUpper", "$substr"}),
+        spelled=bool(used_later & _SPELLING),
     )
 
 

@@ -46,7 +46,7 @@ def _name_in_rows(path: Path, later: Pipeline) -> Path | None:
         field for stage in later if name_of(stage) in SETTERS | {"$project"} for field in parts(stage)[1]
     ]
     renamed = [(field, *path[depth:]) for field in assigned for depth in range(1, len(path) + 1)]
-    for candidate in (path, *renamed):
+    for candidate in (*renamed, path):
         found = origin(later, candidate)
         if found and found.is_direct and found.path == path:
             return candidate

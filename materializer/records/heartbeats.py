@@ -26,6 +26,14 @@ async def end_sessions(db: Database, heartbeat: Document) -> None:
         await db.client.admin.command("killSessions", heartbeat["sessions"])
 
 
+async def end_sessions_of_the_dead(db: Database) -> None:
+    """A transaction sent as one command takes its rows even if its fence misses. If its daemon dies before
+    aborting, it holds no lease, so no claim would end it."""
+    for member in await members(db):
+        if not member["alive"]:
+            await end_sessions(db, member)
+
+
 def vouched_time(lease: Document, heartbeat: Document) -> Timestamp | None:
     """A cut at which the view's committed rows were right, by its holder's word."""
     if lease["holder"] != heartbeat["_id"] or lease["claim"] > heartbeat["claims"]:

@@ -54,7 +54,8 @@ class Lease:
 
     async def forget(self) -> None:
         """Void the progress, before what it points to is deleted."""
-        result = await self._leases.update_one(self._held, {"$set": {"progress": {}}})
+        still_to_clear = {"state_collection": self.progress.state_collection}
+        result = await self._leases.update_one(self._held, {"$set": {"progress": still_to_clear}})
         if not result.matched_count:
             raise LeaseLost(f"Lost the lease of {self.view!r}.")
 

@@ -12,8 +12,9 @@ from storage.driver import Document
 class Build:
     """A build that takes several runs."""
 
-    phase: Literal["source", "publish"]
-    """`source` goes through the source by `_id`; `publish` turns stored groups into rows."""
+    phase: Literal["source", "prepare", "publish"]
+    """`source` goes through the source by `_id`; `prepare` readies stored groups for a tail, now that they
+    are whole; `publish` turns stored groups into rows."""
     boundary: list[Any]
     """The last `_id` done, in a list because null is an `_id` too; empty at the start of a phase."""
     done: int

@@ -13,7 +13,7 @@ from materializer.targets.target import Target
 from materializer.tasks import together
 from storage.change import Change, removal
 from storage.driver import Document
-from storage.form import BOOKKEEPING
+from storage.form import PASSED_THROUGH
 from storage.keys import canonical
 
 
@@ -155,8 +155,8 @@ class Diff:
     def _identified(self, row: Document) -> tuple[str, Any, Document]:
         identity_rule, row_key = self._target.plan.identity, self._target.placement.row_key
         identity = identity_rule.of(row, self._occurrences) if identity_rule.fields else None
-        if not BOOKKEEPING.isdisjoint(row):  # passed through from a source that is itself a storage
-            row = {name: value for name, value in row.items() if name not in BOOKKEEPING}
+        if not PASSED_THROUGH.isdisjoint(row):  # passed through from a source that is itself a storage
+            row = {name: value for name, value in row.items() if name not in PASSED_THROUGH}
         if not identity_rule.fields:
             identity = identity_rule.of(row, self._occurrences)
         try:

@@ -1,5 +1,6 @@
 """Write conflicts, the fence, and runs too large for one transaction."""
 
+from datetime import UTC, datetime
 from unittest.mock import patch
 
 import pytest
@@ -165,3 +166,17 @@ async def test_a_fault_late_in_a_large_run_touches_no_data(harness, db, last, co
     assert raised.value.code == code
     assert await stored(db.view) == rows
     assert (await copy.pull())[-1].as_of is not None
+
+
+async def test_a_dead_daemons_transaction_that_holds_only_rows_is_ended(harness, client, db):
+    await db.orders.insert_many(orders(3))
+    await harness.start(rewatch=0.05)
+    copy = await harness.declare(TOTALS)
+    await harness.check(copy)
+    async with client.start_session() as session:
+        dead = {"expires": datetime.now(UTC), "queues": [], "sessions": [session.session_id], "behind": []}
+        await db["materializer.daemons"].insert_one({"_id": "dead", **dead})
+        await session.start_transaction()
+        await db.view.update_many({}, {"$set": {"held": True}}, session=session)
+        await db.orders.update_one({"_id": 0}, {"$inc": {"amount": 10}})
+        await harness.check(copy)

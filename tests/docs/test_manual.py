@@ -26,9 +26,7 @@ ORDERS = [
     ("page", "orders", "commands"),
     [("README.md", ORDERS, 2), ("docs/tutorial.md", [], 4), ("docs/from-merge.md", ORDERS, 1)],
 )
-async def test_the_code_prints_what_the_page_says(
-    harness, db, uri, tmp_path, page, orders, commands
-):
+async def test_the_code_prints_what_the_page_says(harness, db, uri, tmp_path, page, orders, commands):
     for order in orders:
         await db.orders.insert_one(dict(order))
     await harness.start()

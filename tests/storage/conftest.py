@@ -7,7 +7,7 @@ import pytest
 from motor.motor_asyncio import AsyncIOMotorClient
 from pymongo import MongoClient
 
-from storage import DocumentStorage, sync
+from storage import DocumentStorage, statements, sync
 from tests.storage.steps import Steps
 
 APP_NAME = "storage under test"
@@ -60,7 +60,9 @@ def storage(open_storage):
 
 
 @pytest.fixture
-def steps(uri, db):
+def steps(uri, db, monkeypatch):
+    """A transaction goes as a command for each write, as on 7.0, which gives the most places to stop it."""
+    monkeypatch.setattr(statements, "_AT_ONCE", 0)
     steps = Steps(uri, db.name, APP_NAME)
     yield steps
     steps.close()

@@ -12,8 +12,6 @@ from storage.ownership import disown
 from tests.storage.actors import Copy, View, on_async_clients
 from tests.support.failpoints import fail_command
 
-INSERTING = ["insert", "bulkWrite"]
-
 
 @on_async_clients
 async def test_a_row_is_stored_flat_and_keeps_its_place_until_deleted(storage, db):
@@ -186,9 +184,9 @@ async def test_a_dropped_collection_can_be_partitioned_anew(open_storage, db):
 @pytest.mark.parametrize(
     ("command", "failure"),
     [
-        (INSERTING, {"times": 4, "errorCode": 112}),
-        (INSERTING, {"times": 1, "errorCode": 388}),
-        (INSERTING, {"times": 1, "errorCode": 189}),
+        ("insert", {"times": 4, "errorCode": 112}),
+        ("insert", {"times": 1, "errorCode": 388}),
+        ("insert", {"times": 1, "errorCode": 189}),
         ("findAndModify", {"times": 2, "errorCode": 189}),
         ("commitTransaction", {"times": 1, "writeConcernError": {"code": 64, "errmsg": "not replicated"}}),
         ("commitTransaction", {"times": 1, "writeConcernError": {"code": 11601, "errmsg": "interrupted"}}),
@@ -218,7 +216,7 @@ async def test_retries_end(steps, client, monkeypatch):
     monkeypatch.setattr(attempts, "PATIENCE", 0)
     storage = DocumentStorage(steps.db, "things", write_lease=0.2)
     await storage.set("a", {})
-    async with fail_command(client, INSERTING, app_name=steps.app_name, errorCode=112):
+    async with fail_command(client, "insert", app_name=steps.app_name, errorCode=112):
         with pytest.raises(StorageError, match="was not made"):
             await storage.set("b", {})
     await storage.set("c", {})

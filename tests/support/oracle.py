@@ -7,7 +7,7 @@ import bson
 from bson import DBRef, Decimal128
 
 from storage import DocumentStorage
-from storage.form import BOOKKEEPING
+from storage.form import PASSED_THROUGH
 
 
 async def aggregate(db, view, at=None):
@@ -16,7 +16,7 @@ async def aggregate(db, view, at=None):
     if "collation" in view:
         options["collation"] = view["collation"]
     rows = await (await db[view["source"]].aggregate(view["pipeline"], **options)).to_list()
-    return [{name: value for name, value in row.items() if name not in BOOKKEEPING} for row in rows]
+    return [{name: value for name, value in row.items() if name not in PASSED_THROUGH} for row in rows]
 
 
 def same(one, other):

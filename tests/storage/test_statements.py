@@ -1,0 +1,36 @@
+"""A small transaction goes as one command where the server allows, with the checks that it has otherwise."""
+
+import pytest
+from pymongo.errors import DuplicateKeyError
+
+from storage import DocumentStorage
+from storage.attempts import backoff
+from storage.statements import Write
+from storage.transaction import transact
+from tests.support.failpoints import fail_command
+
+
+@pytest.mark.parametrize(
+    ("last", "raised"),
+    [
+        (Write.update("things", [({"_id": 9}, {"$set": {"n": 1}})], or_else=LookupError()), LookupError),
+        (Write.delete("things", [{"_id": 1}, {"_id": 9}], or_else=LookupError()), LookupError),
+        (Write.absent("things", [{"_id": 1}], or_else=LookupError()), LookupError),
+        (Write.insert("things", [{"_id": 1}]), DuplicateKeyError),
+    ],
+)
+async def test_one_failed_write_undoes_the_others(client, db, last, raised):
+    await db.things.insert_one({"_id": 1})
+    async with client.start_session() as session:
+        with pytest.raises(raised):
+            await transact(db, session, [Write.insert("things", [{"_id": 2}]), last], backoff)
+    assert await db.things.distinct("_id") == [1]
+
+
+@pytest.mark.parametrize("code", [112, 115], ids=["a conflict", "8.0 kept compatible with 7.0"])
+async def test_a_refused_command_is_sent_again(client, db, code):
+    storage = DocumentStorage(db, "things")
+    await storage.set("a", {})
+    async with fail_command(client, "bulkWrite", times=1, errorCode=code):
+        await storage.set("b", {})
+    assert [row.key for row in (await storage.changes()).changed] == ["a", "b"]
