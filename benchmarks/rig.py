@@ -18,6 +18,8 @@ from storage.form import BOOKKEEPING
 SAMPLES = 150
 _WARM_UP = 10
 _BETWEEN_WRITES = 0.02
+_SORTED_FIELDS = {"$sortArray": {"input": {"$objectToArray": "$$ROOT"}, "sortBy": 1}}
+"""`$merge` puts fields in another order."""
 
 
 class Child:
@@ -77,7 +79,7 @@ async def check(db, target, pipeline, source="orders"):
     """Raise unless the collection holds exactly what `aggregate` gives, by a sum of hashes."""
 
     async def fingerprint(collection, stages):
-        sums = {"rows": {"$sum": 1}, "sum": {"$sum": {"$toDecimal": {"$toHashedIndexKey": "$$ROOT"}}}}
+        sums = {"rows": {"$sum": 1}, "sum": {"$sum": {"$toDecimal": {"$toHashedIndexKey": _SORTED_FIELDS}}}}
         return await (await db[collection].aggregate([*stages, {"$group": {"_id": None, **sums}}])).to_list()
 
     stored, fresh = (

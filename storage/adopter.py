@@ -18,7 +18,7 @@ from storage.form import is_row
 from storage.keys import default_row_key
 from storage.log import Log
 from storage.raw_writes import LOST, REPLACED, RowEvents
-from storage.stream import RETRY_PAUSE, SNAPSHOT_TOO_OLD, is_passing
+from storage.stream import RETRY_PAUSE, SNAPSHOT_TOO_OLD, is_passing, just_before
 
 _NOT_OF_A_GENERATION = {"_gen": {"$exists": False}}
 
@@ -109,7 +109,7 @@ class Adopter:
             if pre_image and self._events.partition_field == form.partition_field:
                 before = {"": pre_image}
             elif kind != "delete":
-                before = await self._read_at({"_id": event["documentKey"]["_id"]}, _just_before(time))
+                before = await self._read_at({"_id": event["documentKey"]["_id"]}, just_before(time))
             if before is None:
                 unknown_at = time
                 continue
@@ -161,7 +161,3 @@ def _by_id(documents: Sequence[Document]) -> dict[str, Document]:
 
 def _id_text(event: Document) -> str:
     return default_row_key([event["documentKey"]["_id"]])
-
-
-def _just_before(time: Timestamp) -> Timestamp:
-    return Timestamp(time.time, time.inc - 1)

@@ -64,3 +64,7 @@ def is_passing(error: BaseException) -> bool:
     if isinstance(error, OperationFailure) and error.code in _NODE_CHANGED_STATE | _READ_CUT_SHORT:
         return True
     return isinstance(error, ConnectionFailure) or is_history_lost(error)
+
+
+def just_before(time: Timestamp) -> Timestamp:
+    return Timestamp(time.time, time.inc - 1) if time.inc else Timestamp(time.time - 1, 2**32 - 1)

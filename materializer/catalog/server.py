@@ -9,7 +9,7 @@ from pymongo import AsyncMongoClient, ReadPreference
 from pymongo.errors import ConfigurationError, ConnectionFailure, InvalidName, OperationFailure
 
 from materializer.errors import ConfigError, ViewError
-from materializer.faults import is_passing, message_of
+from materializer.faults import UNAUTHORIZED, is_passing, message_of
 from materializer.settings import Settings
 from materializer.views.definition import Definition
 from storage.driver import CODEC, Database, resolved
@@ -17,6 +17,9 @@ from storage.driver import CODEC, Database, resolved
 _WIRE_VERSION_OF_7_0 = 21
 _AUTHENTICATION_FAILED = 18
 _SYSTEM_DATABASES = ("admin", "config", "local")
+_NOT_ABOUT_SYNTAX = (UNAUTHORIZED, _AUTHENTICATION_FAILED)
+# A missing database or index, and a collation that differs from a standard view's, which is inlined.
+_LEFT_TO_THE_RUN = (26, 27, 167, 291)
 
 
 @dataclass(frozen=True)
@@ -106,8 +109,3 @@ async def check_syntax(db: Database, view: Definition) -> None:
         if error.code not in _LEFT_TO_THE_RUN:
             cause = f"The server rejects the pipeline: {message_of(error)}."
             raise ViewError(cause, "Correct the stage that it names.", code="invalid_pipeline") from None
-
-
-_NOT_ABOUT_SYNTAX = (13, _AUTHENTICATION_FAILED)
-# A missing database or index, and a collation that differs from a standard view's, which is inlined.
-_LEFT_TO_THE_RUN = (26, 27, 167, 291)

@@ -62,7 +62,7 @@ async def _server(db: Database) -> Verdict:
 async def _topology(db: Database) -> Verdict:
     hello = await db.command("hello")
     if "setName" not in hello:
-        return "ok", "A sharded cluster. An idle shard can hold views back for up to 10 s.", ""
+        return "ok", "A sharded cluster. Views lag by a second or more.", ""
     if not hello["isWritablePrimary"]:
         return "failed", "This member is not the primary.", "Remove directConnection=true from the URI."
     size = len(hello["hosts"]) + len(hello.get("passives", ()))

@@ -10,9 +10,9 @@ from materializer.targets.generations import GENERATION
 from storage import Forbidden, default_row_key
 from storage.driver import Database, Document, bookkeeping, find, resolved
 from storage.form import Form
-from storage.keys import RowKey
+from storage.keys import RowKey, key_of
 from storage.query import Sort, sort_keys, within
-from storage.reader import reading_codec
+from storage.reader import reading_codec, several
 
 
 async def read_record(db: Database, name: str, session: Any = None) -> Document | None:
@@ -53,7 +53,7 @@ class ViewStorage:
         return next(iter((await self.get_many([key])).values()), None)
 
     async def get_many(self, keys: Iterable[Any]) -> dict[str, Any]:
-        wanted = [key if isinstance(key, str) else self._row_key(key) for key in keys]
+        wanted = [key_of(key, self._row_key) for key in several(keys)]
         found = dict(await self._read({"_key": {"$in": wanted}}, None, None))
         return {key: found[key] for key in wanted if key in found}
 

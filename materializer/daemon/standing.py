@@ -10,6 +10,7 @@ from materializer.errors import ViewError
 from materializer.planner import Plan
 from materializer.records import FORMAT
 from materializer.records.leases import Lease
+from materializer.strategies.state import share_before
 from materializer.targets.placement import Placement
 from storage.driver import Document
 
@@ -76,8 +77,7 @@ class Standing:
             return share
         if build.phase == "source":
             return 0.8 * share
-        # Groups are published in the order of a hash, whose leading byte so tells the share done.
-        return 0.8 + 0.2 * (build.boundary[0][-14] / 256 if build.boundary else 0)
+        return 0.8 + 0.2 * (share_before(build.boundary[0]) if build.boundary else 0)
 
 
 def wall_of(time: Timestamp) -> datetime:

@@ -265,7 +265,9 @@ class Upkeep:
         """Arrange another attempt, unless the error is the view's own."""
         host, name, taken = self._host, self._spec.name, self._in_flight
         self._fall_behind()
-        narrowed = bool(self._runner and taken is not None and not (taken.rerun or self._schedule.failures))
+        # A step of a build is no such run: building again would meet the same error, for ever.
+        is_steady = self._runner and not (self._schedule.failures or self._standing.building)
+        narrowed = bool(is_steady and taken is not None and not taken.rerun)
         remedy = self._recovery.remedy(error, self._standing.plan or self._spec.plan, narrowed=narrowed)
         if remedy is None or not remedy.wrote_nothing:
             self._runner, self.needs_new_claim, self._urgent = None, True, True

@@ -20,6 +20,7 @@ from materializer.feed.causes import Cause
 from materializer.feed.stream import BATCH, MARKERS, REMOVALS, WRITES, Filter
 from materializer.records import DAEMONS, LEASES, REQUESTS, TICKS, VIEWS
 from storage.driver import Document, decode_exactly
+from storage.stream import just_before
 
 _CONTROL = (VIEWS, REQUESTS, LEASES, DAEMONS, TICKS)
 _ROOMY = 250_000
@@ -164,7 +165,3 @@ class Cutter:
 
 def _may_be_full(events: Sequence[Document]) -> bool:
     return len(events) >= BATCH or len(bson.encode({"": events})) > _ROOMY
-
-
-def just_before(time: Timestamp) -> Timestamp:
-    return Timestamp(time.time, time.inc - 1) if time.inc else Timestamp(time.time - 1, 2**32 - 1)

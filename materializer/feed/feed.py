@@ -12,12 +12,13 @@ from bson import Timestamp
 from pymongo.errors import NetworkTimeout, OperationFailure, PyMongoError
 
 from materializer.faults import UNAUTHORIZED, is_passing, message_of
-from materializer.feed.cuts import Cut, Cutter, just_before
+from materializer.feed.cuts import Cut, Cutter
 from materializer.feed.shards import nudge_shards
 from materializer.feed.stream import Filter, Stream
 from materializer.records import TICKS
 from materializer.tasks import set_within
 from storage.driver import Database, bookkeeping
+from storage.stream import just_before
 
 log = structlog.get_logger()
 

@@ -114,7 +114,7 @@ async def _settle_extremes(
     for (id_, name), value in zip(fields, best, strict=True):
         if state := new.get(id_):
             try:
-                extreme = ledger.settle(old.get(id_), entries[id_], name, value)
+                extreme = ledger.settle(entries[id_], name, value)
                 new[id_] = {**state, "group": {**state["group"], name: extreme}}
             except InDoubt:
                 del new[id_]

@@ -100,7 +100,7 @@ class Ledger:
         values = [part["group"][name] for part in (*entry.came, *([old] if old and stays else []))]
         return list({digest(value): value for value in reversed(values) if value is not None}.values())
 
-    def settle(self, old: Document | None, entry: Entry, name: str, best: Any) -> Any:
+    def settle(self, entry: Entry, name: str, best: Any) -> Any:
         """`best` is the extreme of the candidates; it holds unless it may have left with its document."""
         wanted = digest(best)
         if best is None or any(digest(part["group"][name]) == wanted for part in entry.came):

@@ -49,7 +49,7 @@ async def advance(run: Run) -> None:
 
 def has_partial_groups(run: Run) -> bool:
     """A stage after the `$group` could fail on a partial sum, as by dividing by it, so it must wait."""
-    in_ranges = run.adding is not None and not run.is_whole
+    in_ranges = run.plan.strategy == "staged" and run.adding is not None and not run.is_whole
     return in_ranges and group_of(run.plan).additive and bool(run.plan.after)
 
 

@@ -35,6 +35,11 @@ def digest(value: Any) -> bytes:
     return blake2b(pack_id(canonical(value)), digest_size=_KEY_BYTES).digest()
 
 
+def share_before(group_id: bytes) -> float:
+    """Of a view's groups, roughly: they are in the order of a hash."""
+    return group_id[_PREFIX_BYTES] / 256
+
+
 def state_collection(order: Sequence[tuple[str, int]]) -> str:
     """Views whose groups are read in one order share a collection, and so an index."""
     return f"{STATE}.{digest(list(order)).hex()[:12]}" if order else STATE

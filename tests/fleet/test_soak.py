@@ -23,7 +23,8 @@ FAULTS = {
 
 @pytest.fixture(scope="module")
 def server():
-    with ReplicaSet(3, parameters={"enableTestCommands": True}) as replica_set:
+    # A killed node replays the oplog since its last checkpoint, which by default is up to a minute old.
+    with ReplicaSet(3, parameters={"enableTestCommands": True}, options=["--syncdelay=5"]) as replica_set:
         yield replica_set
 
 
@@ -36,7 +37,7 @@ def server():
 )
 async def test_readers_are_told_only_the_truth_under_faults(server, uri, db, harness, faults):
     with daemon_processes(uri, db) as daemons:
-        soak = Soak(server, harness, daemons, seed=int(os.environ.get("SOAK_SEED", "1")))
+        soak = Soak(server, harness, daemons, seed=int(os.environ.get("MATERIALIZER_SOAK_SEED", "1")))
         try:
             await soak.run(faults)
         finally:

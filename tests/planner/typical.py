@@ -1,4 +1,4 @@
-"""Pipelines as applications write them, in the proportions of a sample of public ones."""
+"""Pipelines as applications write them: mostly one group, often with a join, a sort or a limit."""
 
 from tests.planner.case import (
     ADJUSTED,

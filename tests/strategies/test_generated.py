@@ -59,6 +59,21 @@ def test_generated_views_equal_aggregate_at_every_as_of(server, views, limits, w
     assert trial.counts["comparisons"] >= 9 * len(views)
 
 
+def test_a_build_in_ranges_ends_under_writes_to_a_join_that_cannot_be_traced(server):
+    earlier = [{"$match": {"$expr": {"$lt": ["$n.x", "$$it"]}}}]
+    sums = {"count": {"$sum": 1}, "p": {"$min": {"$size": "$joined1"}}, "q": {"$sum": "$v"}}
+    pipeline = [
+        {"$match": {"b": {"$exists": True}}},
+        {"$lookup": {"from": "items", "as": "joined1", "let": {"it": "$_id"}, "pipeline": earlier}},
+        {"$group": {"_id": {"one": "$b"}, **sums}},
+        {"$match": {"count": {"$gt": 1}}},
+    ]
+    view = {"pipeline": pipeline, "key_fields": ["_id"]}
+    trial = asyncio.run(try_out(server.uri, [view], LIMITS[2], 1558, rounds=6))
+    assert not trial.failures
+    assert trial.counts["comparisons"] >= 12
+
+
 @pytest.mark.soak
 @pytest.mark.timeout(0)
 def test_generated_views_equal_aggregate_for_long(server, request):

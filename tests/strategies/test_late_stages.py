@@ -59,3 +59,12 @@ async def test_a_standard_view_that_is_unpartitioned_is_whole_in_all_that_it_rea
     await harness.check(copy)
     await db.rates.update_one({"_id": 1}, {"$inc": {"rate": 1}})
     await harness.check(copy)
+
+
+async def test_a_document_that_fails_in_a_later_range_is_an_error_until_it_is_mended(harness, db):
+    await db.orders.insert_many({"_id": n, "amount": "n/a" if n == 9 else "1"} for n in range(12))
+    await harness.start(build_range=2)
+    copy = await harness.declare([{"$group": {"_id": None, "total": {"$sum": {"$toInt": "$amount"}}}}])
+    assert (await harness.until_state("view", "errored")).error_code == "pipeline_failed"
+    await db.orders.update_one({"_id": 9}, {"$set": {"amount": "5"}})
+    await harness.check(copy)
