@@ -4,36 +4,45 @@ import argparse
 import asyncio
 import json
 import sys
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 from pymongo import AsyncMongoClient
 
 from benchmarks import builds, fleet, freshness, load, memory, report, workloads
 from materializer.local import ReplicaSet
+from storage.driver import Document
 
-AT_EVERY_SIZE = {"freshness": freshness, "builds": builds}
-AT_THE_LARGEST = {"load": load, "memory": memory}
-PARTS = [*AT_EVERY_SIZE, *AT_THE_LARGEST, "fleet"]
+PARTS = ["freshness", "builds", "load", "memory", "fleet"]
 
 
-async def measure(uri, parts, sizes, done):
+async def measure(
+    uri: str,
+    parts: Sequence[str],
+    sizes: Sequence[int],
+    names: Sequence[str],
+    done: Callable[[str, Document], None],
+) -> Document:
     results = {}
+    at_every_size = {"freshness": partial(freshness.measure, names=names), "builds": builds.measure}
+    at_the_largest = {"load": load.measure, "memory": memory.measure}
     async with AsyncMongoClient(uri, w="majority") as client:
         if "fleet" in parts:
             results["fleet"] = await fleet.measure(uri, client)
             done("fleet", results)
         for size in sizes:
-            known = AT_EVERY_SIZE | (AT_THE_LARGEST if size == max(sizes) else {})
+            known = at_every_size | (at_the_largest if size == max(sizes) else {})
             if chosen := [name for name in known if name in parts]:
                 await workloads.load(client.shop, size)
             for name in chosen:
-                results.setdefault(name, {})[str(size)] = await known[name].measure(uri, client.shop, size)
+                results.setdefault(name, {})[str(size)] = await known[name](uri, client.shop, size)
                 done(f"{name} at {size:,}", results)
             await client.drop_database("shop")
     return results
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument(
@@ -42,15 +51,19 @@ def main():
     parser.add_argument(
         "--output", type=Path, default=Path("build/bench"), help="for the figures and the plot"
     )
+    names = list(workloads.PIPELINES)
+    parser.add_argument("--workloads", nargs="+", choices=names, default=names, help="for `freshness`")
     arguments = parser.parse_args()
     arguments.output.mkdir(parents=True, exist_ok=True)
 
-    def done(what, results):
+    def done(what: str, results: Document) -> None:
         print(f"measured {what}", file=sys.stderr)
         (arguments.output / "results.json").write_text(json.dumps(results, indent=1))
 
     with ReplicaSet(parameters={"enableTestCommands": True}, options=["--wiredTigerCacheSizeGB=4"]) as server:
-        results = asyncio.run(measure(server.uri, arguments.parts, sorted(arguments.sizes), done))
+        results = asyncio.run(
+            measure(server.uri, arguments.parts, sorted(arguments.sizes), arguments.workloads, done)
+        )
     print(report.tables(results))
     if "freshness" in results:
         report.plot(results["freshness"], arguments.output / "freshness.png")

@@ -1,17 +1,20 @@
 """First builds and reruns beside `$merge`, and reading the change log beside `find`."""
 
 import statistics
+from collections.abc import Awaitable, Callable
+from typing import Any
 
 from benchmarks import rig
 from benchmarks.freshness import forget_views
 from benchmarks.workloads import PIPELINES, Writes
 from materializer import Views
 from storage import DocumentStorage
+from storage.driver import Database, Document
 
 _WORKLOADS = ("projection", "by_customer")
 
 
-async def measure(uri, db, size):
+async def measure(uri: str, db: Database, size: int) -> Document:
     found = {}
     for name in _WORKLOADS:
         pipeline, storage = PIPELINES[name], DocumentStorage(db, name)
@@ -34,16 +37,16 @@ async def measure(uri, db, size):
     return found
 
 
-async def _reading(db, storage, name, size):
-    async def median_of(times, call):
+async def _reading(db: Database, storage: DocumentStorage, name: str, size: int) -> Document:
+    async def median_of(times: int, call: Callable[[], Awaitable[Any]]) -> float:
         return statistics.median([await rig.timed(call()) for _ in range(times)])
 
-    async def page_through():
+    async def page_through() -> None:
         page = await storage.changes()
         while page.has_more:
             page = await storage.changes(page.version)
 
-    async def find_all():
+    async def find_all() -> None:
         cursor = db[name].find()
         while await cursor.to_list(1000):
             pass

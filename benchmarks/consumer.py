@@ -5,8 +5,12 @@ It has no change log, keeps empty groups, and counts twice if it dies between a 
 
 import sys
 from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
 
 from pymongo import MongoClient, UpdateOne
+
+from storage.driver import Database, Document
 
 KEYS = {
     "by_customer": lambda order: order["customer"],
@@ -21,7 +25,7 @@ _FIELDS = {
 }
 
 
-def consume(db, key_of):
+def consume(db: Database, key_of: Callable[[Document], Any]) -> None:
     images = {"fullDocument": "whenAvailable", "fullDocumentBeforeChange": "whenAvailable"}
     stream = db.orders.aggregate([{"$changeStream": images}, {"$project": _FIELDS}], batchSize=5000)
     db.tokens.replace_one({"_id": TARGET}, {"token": None}, upsert=True)

@@ -2,10 +2,13 @@
 
 import asyncio
 import time
+from collections.abc import Awaitable, Callable
+from typing import Any
 
 from benchmarks import rig
 from materializer import Views
 from storage import DocumentStorage
+from storage.driver import Database, Document
 
 _LEASE = 10
 _TENANTS = 1000
@@ -13,7 +16,7 @@ _IDLE_SECONDS = 10
 _TOTALS = [{"$group": {"_id": "$customer", "total": {"$sum": "$amount"}}}]
 
 
-async def measure(uri, client):
+async def measure(uri: str, client: Any) -> Document:
     found = {}
     for part in (_takeover, _thousand_views, _slow_neighbours):
         db = client[f"bench{part.__name__}"]
@@ -27,11 +30,11 @@ async def measure(uri, client):
     return found
 
 
-def _write(db):
+def _write(db: Database) -> Callable[[], Awaitable[Any]]:
     return lambda: db.orders.update_one({"_id": 0}, {"$inc": {"amount": 1}})
 
 
-async def _takeover(uri, db):
+async def _takeover(uri: str, db: Database) -> Document:
     """The holder is killed with its transaction open: its commit is held up, and then dropped."""
     admin, stall = db.client.admin, {"blockConnection": True, "blockTimeMS": 1000, "closeConnection": True}
     with rig.daemon(uri, db, lease=_LEASE) as one, rig.daemon(uri, db, lease=_LEASE) as other:
@@ -52,7 +55,7 @@ async def _takeover(uri, db):
     return {"lease_s": _LEASE, "takeover_s": took}
 
 
-async def _thousand_views(uri, db):
+async def _thousand_views(uri: str, db: Database) -> Document:
     views = [
         {"_id": f"t{n}", "source": "orders", "target": "totals", "partition": f"t{n}", "pipeline": _TOTALS}
         for n in range(_TENANTS)
@@ -81,8 +84,8 @@ async def _thousand_views(uri, db):
     return found
 
 
-async def _idle_cost(db, other_connections):
-    async def counts():
+async def _idle_cost(db: Database, other_connections: int) -> Document:
+    async def counts() -> tuple[int, int, int]:
         status = await db.client.admin.command("serverStatus")
         documents = status["metrics"]["document"]
         writes = documents["inserted"] + documents["updated"] + documents["deleted"]
@@ -98,7 +101,7 @@ async def _idle_cost(db, other_connections):
     }
 
 
-async def _slow_neighbours(uri, db):
+async def _slow_neighbours(uri: str, db: Database) -> Document:
     """The slow views' reads are held up by a failpoint, so that they take places and not the processors."""
     admin, names = db.client.admin, [f"slow{n}" for n in range(10)]
     await db.archive.insert_one({"amount": 1})

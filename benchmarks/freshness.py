@@ -1,16 +1,19 @@
 """From a write to a reader, beside `$out`, `$merge`, a hand-made consumer and the floor."""
 
 import asyncio
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 
 from benchmarks import consumer, rig
 from benchmarks.workloads import PIPELINES, Writes
 from materializer import Views
+from storage.driver import Database, Document
 
 
-async def measure(uri, db, size):
+async def measure(uri: str, db: Database, size: int, names: Sequence[str]) -> Document:
     writes, found = Writes(db, size), {}
-    for name, pipeline in PIPELINES.items():
+    for name in names:
+        pipeline = PIPELINES[name]
         result = found[name] = await _reruns(db, pipeline)
         with rig.daemon(uri, db):
             await rig.started(db)
@@ -29,7 +32,7 @@ async def measure(uri, db, size):
 
 
 @asynccontextmanager
-async def by_hand(uri, db, workload):
+async def by_hand(uri: str, db: Database, workload: str) -> AsyncIterator[rig.Child]:
     """The hand-made consumer, running. Pre-images are on only meanwhile, as they slow every write."""
     await db.command("collMod", "orders", changeStreamPreAndPostImages={"enabled": True})
     await db.orders.aggregate([*PIPELINES[workload], {"$out": consumer.TARGET}])
@@ -43,13 +46,13 @@ async def by_hand(uri, db, workload):
     await db[consumer.TARGET].drop()
 
 
-async def forget_views(db, *targets):
+async def forget_views(db: Database, *targets: str) -> None:
     for name in await db.list_collection_names():
         if name.startswith(("materializer.", "storage.")) or name.removesuffix(".tombstones") in targets:
             await db.drop_collection(name)
 
 
-async def _reruns(db, pipeline):
+async def _reruns(db: Database, pipeline: Sequence[Document]) -> Document:
     out = [await rig.timed(db.orders.aggregate([*pipeline, {"$out": "rerun"}])) for _ in range(2)]
     merge = await rig.timed(db.orders.aggregate([*pipeline, {"$merge": "rerun"}]))
     await rig.check(db, "rerun", pipeline)
@@ -57,7 +60,7 @@ async def _reruns(db, pipeline):
     return {"out_ms": 1000 * min(out), "merge_ms": 1000 * merge}
 
 
-async def _floor(db):
+async def _floor(db: Database) -> list[float]:
     """From sending one majority write until one change stream has it."""
     await db.floor.replace_one({"_id": 1}, {"count": 0}, upsert=True)
     async with await db.floor.watch() as stream:

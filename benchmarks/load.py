@@ -2,13 +2,15 @@
 
 import asyncio
 import time
+from collections.abc import AsyncIterator
 from contextlib import aclosing
 
 from benchmarks import consumer, rig
 from benchmarks.freshness import by_hand, forget_views
 from benchmarks.workloads import PIPELINES
 from materializer import Views
-from storage import DocumentStorage
+from storage import DocumentStorage, Page
+from storage.driver import Database, Document
 
 _SECONDS = 20
 _BACKLOG = 50_000
@@ -16,7 +18,7 @@ _PROBE = {"_id": -1, "customer": -1, "status": "probe"}
 _WORKLOADS = ("by_status", "by_customer")
 
 
-async def measure(uri, db, size):
+async def measure(uri: str, db: Database, size: int) -> Document:
     found = {}
     await db.orders.insert_one(
         {**_PROBE, "amount": 0, "placed_at": (await db.orders.find_one())["placed_at"]}
@@ -37,12 +39,12 @@ async def measure(uri, db, size):
     return found
 
 
-async def _under_writer(uri, db, name, size):
+async def _under_writer(uri: str, db: Database, name: str, size: int) -> Document:
     """Lag is the time from the acknowledgement of a probe, 20 of them a second, until a reader has it."""
     storage, acknowledged, lags = DocumentStorage(db, name), {}, []
     key = str(_PROBE["customer" if name == "by_customer" else "status"])
 
-    async def read(pages):
+    async def read(pages: AsyncIterator[Page]) -> None:
         async for page in pages:
             for total in (row.value["total"] for row in page.changed if row.key == key):
                 lags.extend(
@@ -71,7 +73,7 @@ async def _under_writer(uri, db, name, size):
     return {"writes_per_s": rate, "median_ms": rig.milliseconds(lags), "p99_ms": rig.milliseconds(lags, 99)}
 
 
-async def _drain(db, child, target, workload, backlog):
+async def _drain(db: Database, child: rig.Child, target: str, workload: str, backlog: int) -> float:
     """Seconds from waking a stopped process until its target has the last write of the backlog."""
     with child.paused():
         await db.orders.update_many({"_id": {"$gte": 0, "$lt": backlog}}, {"$inc": {"amount": 1}})
@@ -84,13 +86,13 @@ async def _drain(db, child, target, workload, backlog):
     return time.perf_counter() - began
 
 
-async def _updates(db):
+async def _updates(db: Database) -> int:
     """How many updates the orders have had."""
     [stats] = await (await db.orders.aggregate([{"$collStats": {"latencyStats": {}}}])).to_list()
     return stats["latencyStats"]["writes"]["ops"]
 
 
-async def _total(db):
+async def _total(db: Database) -> int:
     [found] = await (
         await db.orders.aggregate([{"$group": {"_id": 0, "sum": {"$sum": "$amount"}}}])
     ).to_list()

@@ -3,11 +3,12 @@
 from benchmarks import rig
 from benchmarks.freshness import forget_views
 from materializer import Views
+from storage.driver import Database, Document
 
 _EVERY_ORDER = [{"$project": {"customer": 1, "amount": 1}}]
 
 
-async def measure(uri, db, size):
+async def measure(uri: str, db: Database, size: int) -> Document:
     with rig.daemon(uri, db) as daemon:
         await rig.started(db)
         found = {

@@ -1,12 +1,17 @@
 """The results as Markdown tables with their ratios, and as a plot."""
 
+from collections.abc import Iterable
+from pathlib import Path
 
-def tables(results):
+from storage.driver import Document
+
+
+def tables(results: Document) -> str:
     parts = {"freshness": _freshness, "load": _load, "builds": _builds, "memory": _by_size, "fleet": _plain}
     return "\n\n".join(f"## {name}\n\n{parts[name](results[name])}" for name in parts if name in results)
 
 
-def plot(freshness, path):
+def plot(freshness: Document, path: Path) -> None:
     from matplotlib.figure import Figure
 
     size = max(freshness, key=int)
@@ -30,7 +35,7 @@ def plot(freshness, path):
     figure.savefig(path, dpi=110)
 
 
-def _freshness(by_size):
+def _freshness(by_size: Document) -> str:
     smallest = by_size[min(by_size, key=int)]
     return _table(
         {
@@ -52,11 +57,11 @@ def _freshness(by_size):
     )
 
 
-def _load(by_size):
+def _load(by_size: Document) -> str:
     return _by_workload(by_size, {"drain / by hand": ("drained_per_s", "by_hand_per_s")})
 
 
-def _builds(by_size):
+def _builds(by_size: Document) -> str:
     ratios = {
         "first / `$merge`": ("first_s", "merge_first_s"),
         "again / `$merge`": ("again_s", "merge_again_s"),
@@ -65,7 +70,7 @@ def _builds(by_size):
     return _by_workload(by_size, ratios)
 
 
-def _by_workload(by_size, ratios):
+def _by_workload(by_size: Document, ratios: Document) -> str:
     return _table(
         {
             "orders": int(size),
@@ -78,15 +83,15 @@ def _by_workload(by_size, ratios):
     )
 
 
-def _by_size(by_size):
+def _by_size(by_size: Document) -> str:
     return _table({"orders": int(size), **figures} for size, figures in by_size.items())
 
 
-def _plain(figures):
+def _plain(figures: Document) -> str:
     return _table({"figure": name, "value": value} for name, value in figures.items())
 
 
-def _table(rows):
+def _table(rows: Iterable[Document]) -> str:
     rows = list(rows)
     columns = list(dict.fromkeys(name for row in rows for name in row))
     lines = [
@@ -97,7 +102,7 @@ def _table(rows):
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
-def _number(value):
+def _number(value: str | float) -> str:
     if isinstance(value, str):
         return value
     return (

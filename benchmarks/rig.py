@@ -8,11 +8,14 @@ import statistics
 import subprocess
 import sys
 import time
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import aclosing, contextmanager
 from pathlib import Path
+from typing import Any, Self
 
 from materializer import Views
 from storage import DocumentStorage
+from storage.driver import Database, Document
 from storage.form import BOOKKEEPING
 
 SAMPLES = 150
@@ -23,19 +26,19 @@ _SORTED_FIELDS = {"$sortArray": {"input": {"$objectToArray": "$$ROOT"}, "sortBy"
 
 
 class Child:
-    def __init__(self, *arguments, **settings):
+    def __init__(self, *arguments: object, **settings: object) -> None:
         named = {f"MATERIALIZER_{name.upper()}": str(value) for name, value in settings.items()}
         self.process = subprocess.Popen([sys.executable, "-m", *map(str, arguments)], env=os.environ | named)
 
-    def __enter__(self):
+    def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *exc_info):
+    def __exit__(self, *exc_info: object) -> None:
         self.process.terminate()
         self.process.wait()
 
     @contextmanager
-    def paused(self):
+    def paused(self) -> Iterator[None]:
         self.process.send_signal(signal.SIGSTOP)
         try:
             yield
@@ -43,42 +46,42 @@ class Child:
             self.process.send_signal(signal.SIGCONT)
 
     @property
-    def peak_megabytes(self):
+    def peak_megabytes(self) -> float:
         status = Path(f"/proc/{self.process.pid}/status").read_text()
         return int(re.search(r"VmHWM:\s+(\d+)", status)[1]) / 1000
 
 
-def daemon(uri, db, **settings):
+def daemon(uri: str, db: Database, **settings: object) -> Child:
     return Child("materializer", "run", uri=uri, database=db.name, log_level="error", **settings)
 
 
-async def started(db, daemons=1):
+async def started(db: Database, daemons: int = 1) -> None:
     while (
         await db["materializer.daemons"].count_documents({"$expr": {"$gt": ["$expires", "$$NOW"]}}) < daemons
     ):
         await asyncio.sleep(0.05)
 
 
-async def timed(awaitable):
+async def timed(awaitable: Awaitable[Any]) -> float:
     began = time.perf_counter()
     await awaitable
     return time.perf_counter() - began
 
 
-async def build(db, name, pipeline, **fields):
+async def build(db: Database, name: str, pipeline: Sequence[Document], **fields: object) -> float:
     """Seconds from declaring the view until `wait` returns."""
 
-    async def declare_and_wait():
+    async def declare_and_wait() -> None:
         await Views(db).declare({"_id": name, "source": "orders", "pipeline": pipeline, **fields})
         await Views(db).wait(name)
 
     return await timed(declare_and_wait())
 
 
-async def check(db, target, pipeline, source="orders"):
+async def check(db: Database, target: str, pipeline: Sequence[Document], source: str = "orders") -> None:
     """Raise unless the collection holds exactly what `aggregate` gives, by a sum of hashes."""
 
-    async def fingerprint(collection, stages):
+    async def fingerprint(collection: str, stages: Sequence[Document]) -> list[Document]:
         sums = {"rows": {"$sum": 1}, "sum": {"$sum": {"$toDecimal": {"$toHashedIndexKey": _SORTED_FIELDS}}}}
         return await (await db[collection].aggregate([*stages, {"$group": {"_id": None, **sums}}])).to_list()
 
@@ -90,10 +93,12 @@ async def check(db, target, pipeline, source="orders"):
         raise AssertionError(f"{target} differs from its pipeline: {stored} against {fresh}")
 
 
-async def latencies(write, arrival, *, from_start=False):
+async def latencies(
+    write: Callable[[], Awaitable[Any]], arrival: Callable[[], Awaitable[Any]], *, from_start: bool = False
+) -> list[float]:
     """Seconds from each write's acknowledgement, or its start, until `arrival` returns."""
 
-    async def arrived():
+    async def arrived() -> float:
         await arrival()
         return time.perf_counter()
 
@@ -108,24 +113,26 @@ async def latencies(write, arrival, *, from_start=False):
     return found[_WARM_UP:]
 
 
-async def end_of_log(storage):
+async def end_of_log(storage: DocumentStorage) -> str:
     page = await storage.changes(limit=10_000)
     while page.has_more:
         page = await storage.changes(page.version, limit=10_000)
     return page.version
 
 
-async def reader_latencies(db, target, write, partition=None):
+async def reader_latencies(
+    db: Database, target: str, write: Callable[[], Awaitable[Any]], partition: str | None = None
+) -> list[float]:
     storage = DocumentStorage(db, target, partition=partition)
     async with aclosing(storage.follow(await end_of_log(storage))) as pages:
         await anext(pages)
 
-        async def changed_row():
+        async def changed_row() -> None:
             while not (await anext(pages)).changed:
                 pass
 
         return await latencies(write, changed_row)
 
 
-def milliseconds(seconds, percentile=50):
+def milliseconds(seconds: Sequence[float], percentile: int = 50) -> float:
     return 1000 * statistics.quantiles(seconds, n=100, method="inclusive")[percentile - 1]

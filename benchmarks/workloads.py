@@ -3,6 +3,8 @@
 import random
 from datetime import datetime, timedelta
 
+from storage.driver import Database
+
 STATUSES = ("paid", "open", "shipped", "refunded")
 _PAID = {"$match": {"status": "paid"}}
 _SUMS = {"total": {"$sum": "$amount"}, "orders": {"$sum": 1}}
@@ -23,7 +25,7 @@ PIPELINES = {
 }
 
 
-async def load(db, size):
+async def load(db: Database, size: int) -> None:
     """`size` orders, and a customer, who is indexed, for every four: one of each status."""
     rng, first_day = random.Random(size), datetime(2025, 1, 1)
     customers = [rng.sample(range(size // 4), size // 4) for _ in STATUSES]
@@ -48,12 +50,12 @@ async def load(db, size):
 class Writes:
     """Each raises one paid order above all others, and so changes one row of every view."""
 
-    def __init__(self, db, size):
+    def __init__(self, db: Database, size: int) -> None:
         self._db, self._size = db, size
         self._rng = random.Random(0)
         self._amount = 1_000_000
 
-    async def one(self):
+    async def one(self) -> None:
         self._amount += 200_000  # more than three other orders can add up to
         order = 4 * self._rng.randrange(self._size // 4)
         await self._db.orders.update_one({"_id": order}, {"$set": {"amount": self._amount}})
