@@ -1,6 +1,6 @@
 """Telling the server's errors apart."""
 
-from pymongo.errors import ConnectionFailure, OperationFailure, PyMongoError
+from pymongo.errors import ConfigurationError, ConnectionFailure, OperationFailure, PyMongoError
 
 UNAUTHORIZED = 13
 SNAPSHOT_UNAVAILABLE = 246
@@ -20,7 +20,9 @@ def is_passing(error: BaseException) -> bool:
     labelled = any(
         map(error.has_error_label, ("TransientTransactionError", "UnknownTransactionCommitResult"))
     )
-    return labelled or isinstance(error, ConnectionFailure) or code_of(error) in _PASSING
+    # The driver says this of a connection that was made while its node was still starting.
+    starting = isinstance(error, ConfigurationError) and "Sessions are not supported" in str(error)
+    return labelled or starting or isinstance(error, ConnectionFailure) or code_of(error) in _PASSING
 
 
 def is_snapshot_gone(error: BaseException) -> bool:
