@@ -43,6 +43,7 @@ async def test_status_shows_each_view_and_its_error(cli, harness, copy):
 
 async def test_the_check_fails_with_no_views_no_daemon_or_too_much_lag(cli, harness, db):
     assert (await cli("status", "--check")).status == 1
+    await db.create_collection("orders")  # made later, it would have the view rebuilt at once
     copy = await harness.declare(TOTALS, debounce="1h", max_delay="1h")
     assert "unserved" in (await cli("status", "--check")).err
     await harness.start()
