@@ -4,17 +4,22 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+import structlog
+
 from materializer.feed.snapshots import BATCH, collect
 from materializer.targets.target import Commit, Target
 from materializer.tasks import together
 from storage.change import Change, put, removal
 from storage.commit import TALLY, Mark, commit, tally_of
 from storage.driver import Document, decode_exactly
+from storage.errors import OwnershipLost
 from storage.form import is_row
 from storage.log import NUMBERED, Log
 from storage.ownership import disown, own
 from storage.query import stored_path
 from storage.transaction import Backoff
+
+log = structlog.get_logger()
 
 
 class _Census(NamedTuple):
@@ -78,6 +83,8 @@ class VersionedTarget(Target):
             await self._own()
         if found != self._left:
             if self._left is not None:  # the log cannot tell what readers have missed, so they start over
+                await self._refuse_if_overtaken()
+                log.warning("readers_reset", view=self.view.name)
                 await self._log.begin_epoch(self._head)
                 await self._own()
             self._renumbers = found.rows > 0 and await self._has_unusable_numbers()
@@ -126,6 +133,12 @@ class VersionedTarget(Target):
         count = {"$group": {"_id": None, "rows": {"$sum": 1}, "tally": {"$sum": tally}}}
         found = await collect(self.scan(self.form.rows(), count))
         return _Census(found[0]["rows"], found[0]["tally"]) if found else _Census(0, 0)
+
+    async def _refuse_if_overtaken(self) -> None:
+        """To a daemon that has lost the view unawares, its successor's commits look like raw writes."""
+        mark = await self._log.logs.find_one({"_id": self._log.mark_id})
+        if mark is None or (mark["rows"], mark.get("tally")) != self._left:
+            raise OwnershipLost(f"Another daemon has written to {self.placement.collection!r}.")
 
     async def _has_unusable_numbers(self) -> bool:
         """A reader would never reach such a row, or would skip it at the end of a page."""
