@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import bson
 from bson import Timestamp
 
-from storage.driver import Document, aggregate
-from storage.log import Log, LogState
+from storage.driver import CODEC, Document, aggregate, resolved
+from storage.log import LOGS, Log, LogState
 from storage.version import Version
 
 _NUMBER = itemgetter("_seq")
@@ -52,6 +52,8 @@ async def read_page(
     """
     form = await log.locate()
     state, entries = await _snapshot(log, logs, since, limit, values)
+    if since is not None and _may_be_stale(state, since):
+        state, entries = await _snapshot(log, logs, since, limit, values, after=await _present(log))
     head = state.head
     if head is None or (form.partition is not None and head["partition_field"] != form.partition_field):
         log.located = False
@@ -82,7 +84,7 @@ async def read_page(
 
 
 async def _snapshot(
-    log: Log, logs: Any, since: Version | None, limit: int, values: bool
+    log: Log, logs: Any, since: Version | None, limit: int, values: bool, after: Timestamp | None = None
 ) -> tuple[LogState, list[Document]]:
     """The bookkeeping, the next rows and the next tombstones, as of one moment."""
 
@@ -96,9 +98,25 @@ async def _snapshot(
     pipeline = [{"$match": log.documents}, first(log.collection, rows)]
     if since is not None:
         pipeline.append(first(log.tombstones, {**log.form.scope, "_seq": {"$gt": since.settled}}))
-    found = await aggregate(logs, pipeline, readConcern={"level": "snapshot"})
+    concern = {"level": "snapshot", **({"afterClusterTime": after} if after else {})}
+    found = await aggregate(logs, pipeline, readConcern=concern)
     entries = [document for document in found if "_seq" in document]
     return LogState.of(document for document in found if "_seq" not in document), entries
+
+
+def _may_be_stale(state: LogState, since: Version) -> bool:
+    """A secondary, or a primary just after its election, can show less than the reader has already seen."""
+    epoch = state.head["epoch"] if state.head else ""
+    return since.epoch not in ("", epoch) or state.horizon < since.settled
+
+
+async def _present(log: Log) -> Timestamp:
+    """The time of the primary's last write."""
+    reply = await resolved(
+        log.db.command({"find": LOGS, "filter": {"_id": log.head_id}}, codec_options=CODEC)
+    )
+    time: Timestamp = reply["operationTime"]
+    return time
 
 
 def _has_no_gap(state: LogState, since: Version, entries: list[Document], limit: int) -> bool:

@@ -4,12 +4,15 @@ import asyncio
 from contextlib import AsyncExitStack, aclosing
 
 import pytest
-from pymongo import AsyncMongoClient
+from bson import Timestamp
+from pymongo import AsyncMongoClient, ReadPreference
+from pymongo.read_concern import ReadConcern
 from pymongo.uri_parser import parse_uri
 
 from materializer.local import ReplicaSet
 from storage import DocumentStorage, StorageError
-from tests.storage.actors import Copy, soon, until
+from storage.log import LOGS
+from tests.storage.actors import Copy, View, soon, until
 from tests.support.failpoints import failpoint
 
 
@@ -68,6 +71,43 @@ async def test_a_commit_that_lacks_a_majority_when_a_follower_starts_still_wakes
         await stopped.aclose()
         await write
         assert [row.key for row in (await soon(pages)).changed] == ["b"]
+
+
+@pytest.mark.parametrize("counter", ["moved", "unmoved"])
+async def test_a_node_that_lags_behind_the_reader_neither_resets_it_nor_tells_an_old_as_of(
+    server, steps, db, counter
+):
+    """1. A secondary stops. 2. A view commits. 3. The reader sees that. 4. It asks the secondary."""
+    view, copy = await View(steps.db).claim(), Copy(DocumentStorage(db, "things"))
+    await view.run({"a": {}}, Timestamp(1, 1))
+    login, node = parse_uri(server.uri), next(iter(set(server.nodes) - {server.primary()}))
+    options = {"directConnection": True, "username": login["username"], "password": login["password"]}
+
+    async def is_waiting_or_answered():
+        waiting = {"command.aggregate": LOGS, "command.readConcern.afterClusterTime": {"$exists": True}}
+        found = await secondary.admin.aggregate([{"$currentOp": {}}, {"$match": waiting}])
+        return read.done() or await found.to_list()
+
+    def prefer_it(servers):
+        return [one for one in servers if one.address[1] == node.port or one.is_writable]
+
+    async with (
+        AsyncMongoClient(server.uri, server_selector=prefer_it) as lagging,
+        AsyncMongoClient(node.address, **options) as secondary,
+        AsyncExitStack() as stopped,
+    ):
+        run = view.run({"b": {}}, Timestamp(2, 1))
+        async with steps.held(run, before="commitTransaction" if counter == "moved" else 0):
+            seen = secondary[db.name].get_collection(LOGS, read_concern=ReadConcern("majority"))
+            await until(lambda: seen.find_one({"counter": 2} if counter == "moved" else {"last": 1}))
+            await (await stopped.enter_async_context(failpoint(secondary, "stopReplProducer"))).entered()
+        assert set(await copy.pull()) == {"a", "b"}
+        copy.storage = DocumentStorage(lagging[db.name], "things", read_preference=ReadPreference.SECONDARY)
+        read = asyncio.ensure_future(copy.step())
+        await until(is_waiting_or_answered)
+        await stopped.aclose()
+        assert (await read).as_of == Timestamp(2, 1)
+    assert copy.resets == 1
 
 
 async def test_following_watching_and_writing_go_on_across_a_step_down(server, db):
