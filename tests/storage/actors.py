@@ -88,10 +88,16 @@ async def lease_passed(log):
     await until(all_expired)
 
 
-async def open_streams(db):
-    """The ids of the change streams that the server has open on the database."""
+async def until_streams(db, count):
+    """Until the server has this many change streams open on the database. One listing can miss a busy one."""
     pipeline = [
         {"$currentOp": {"idleCursors": True}},
         {"$match": {"cursor.originatingCommand.$db": db.name, "cursor.tailable": True}},
     ]
-    return {op["cursor"]["cursorId"] async for op in await db.client.admin.aggregate(pipeline)}
+
+    async def that_many():
+        return (
+            len({op["cursor"]["cursorId"] async for op in await db.client.admin.aggregate(pipeline)}) == count
+        )
+
+    await until(that_many)

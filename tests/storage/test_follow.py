@@ -8,15 +8,8 @@ from pymongo.errors import OperationFailure
 
 from storage import DocumentStorage, InvalidVersion
 from storage.log import Log
-from tests.storage.actors import Copy, View, on_every_client, open_streams, soon, until
+from tests.storage.actors import Copy, View, on_every_client, soon, until_streams
 from tests.support.failpoints import fail_command
-
-
-async def streams_closed(db):
-    async def none_open():
-        return not await open_streams(db)
-
-    await until(none_open)
 
 
 @on_every_client
@@ -24,7 +17,7 @@ async def test_a_follower_gets_the_first_page_and_then_each_change(storage, db):
     async with aclosing(storage.follow(limit=2)) as pages:
         first = await soon(pages)
         assert (first.reset, first.changed) == (True, [])
-        assert len(await open_streams(db)) == 1
+        await until_streams(db, 1)
         await storage.set_many({key: {} for key in "abc"})
         copy = Copy(storage)
         while len(copy.rows) < 3:
@@ -32,7 +25,7 @@ async def test_a_follower_gets_the_first_page_and_then_each_change(storage, db):
         await storage.set("a", {})
         await storage.delete("b")
         assert (await soon(pages)).deleted == ["b"]
-    await streams_closed(db)
+    await until_streams(db, 0)
 
 
 @on_every_client
@@ -99,7 +92,7 @@ async def test_followers_share_one_stream(storage, open_storage, db):
     async with storage.wakeup() as wakeup:
         followers = [storage.follow(wakeup=wakeup) for _ in range(20)]
         await asyncio.gather(*map(soon, followers))
-        assert len(await open_streams(db)) == 1
+        await until_streams(db, 1)
         await followers.pop().aclose()
         waiting = asyncio.gather(*map(soon, followers))
         await storage.set("b", {})
@@ -113,9 +106,9 @@ async def test_followers_share_one_stream(storage, open_storage, db):
 
 async def test_breaking_out_of_the_loop_closes_the_stream(storage, db):
     async for _ in storage.follow():
-        assert await open_streams(db)
+        await until_streams(db, 1)
         break
-    await streams_closed(db)
+    await until_streams(db, 0)
     with pytest.raises(InvalidVersion):
         storage.follow("yesterday")
 

@@ -8,7 +8,7 @@ from bson import ObjectId, Timestamp
 from storage import DocumentStorage
 from storage.adoption import adopt
 from storage.log import Log
-from tests.storage.actors import Copy, View, on_async_clients, open_streams, soon, until
+from tests.storage.actors import Copy, View, on_async_clients, soon, until, until_streams
 from tests.support.failpoints import fail_command
 
 PRE_IMAGES = {"changeStreamPreAndPostImages": {"enabled": True}}
@@ -32,7 +32,7 @@ async def changed_up_to(hints, last):
 async def test_hints_leave_out_the_familys_own_writes_unless_asked(open_storage, db):
     mine, other = open_storage(partition="t1"), open_storage(partition="t1")
     async with mine.watch() as skipping, mine.watch(own_writes="publish", raw_writes="ignore") as publishing:
-        assert len(await open_streams(db)) == 3
+        await until_streams(db, 3)
         await mine.set("own", {})
         assert await told(publishing) == (["own"], [])
         await mine.for_partition("t2").for_partition("t1").set("kin", {})
@@ -43,11 +43,7 @@ async def test_hints_leave_out_the_familys_own_writes_unless_asked(open_storage,
         await other.delete("own")
         hint = await soon(skipping)
         assert (hint.changed, hint.deleted, hint.version) == ([], ["own"], (await mine.changes()).version)
-
-    async def none_open():
-        return not await open_streams(db)
-
-    await until(none_open)
+    await until_streams(db, 0)
     assert not [task for task in asyncio.all_tasks() if task.get_name().startswith("storage ")]
 
 
