@@ -1,5 +1,7 @@
 """Telling the server's errors apart."""
 
+from typing import Any
+
 from pymongo.errors import ConfigurationError, ConnectionFailure, OperationFailure, PyMongoError
 
 UNAUTHORIZED = 13
@@ -20,9 +22,18 @@ def is_passing(error: BaseException) -> bool:
     labelled = any(
         map(error.has_error_label, ("TransientTransactionError", "UnknownTransactionCommitResult"))
     )
-    # The driver says this of a connection that was made while its node was still starting.
-    starting = isinstance(error, ConfigurationError) and "Sessions are not supported" in str(error)
-    return labelled or starting or isinstance(error, ConnectionFailure) or code_of(error) in _PASSING
+    lost = isinstance(error, ConnectionFailure) or _is_sessionless(error)
+    return labelled or lost or code_of(error) in _PASSING
+
+
+async def renew_connections(client: Any, after: BaseException) -> None:
+    """A connection that was made while its node was starting never supports sessions.
+
+    The driver keeps it in the pool all the same, and has no public way to drop it.
+    """
+    if _is_sessionless(after):
+        for server in list(client._topology._servers.values()):
+            await server.pool.reset_without_pause()
 
 
 def is_snapshot_gone(error: BaseException) -> bool:
@@ -34,7 +45,12 @@ def code_of(error: BaseException) -> int | None:
 
 
 def message_of(error: BaseException) -> str:
-    """The server's own words, without the dump of its whole reply."""
+    """The server's own words, without the dump of its whole reply or of a refused command."""
     details = error.details if isinstance(error, OperationFailure) else None
     text = str((details or {}).get("errmsg") or error)
-    return text.rpartition(":: caused by :: ")[2][:1000].rstrip(".")
+    cause = text.rpartition(":: caused by :: ")[2]
+    return cause.partition(" to execute command")[0][:1000].rstrip(".")
+
+
+def _is_sessionless(error: BaseException) -> bool:
+    return isinstance(error, ConfigurationError) and "Sessions are not supported" in str(error)

@@ -87,7 +87,7 @@ def connection_fault(error: Exception) -> ConfigError:
         if error.code == _AUTHENTICATION_FAILED:
             return ConfigError("The server refused the user name or password.", "Check them, and authSource.")
         return ConfigError(
-            f"The server refused: {message_of(error).partition(' to execute command')[0]}.",
+            f"The server refused: {message_of(error)}.",
             "The daemon's user needs the readWrite role on the database, and a reader's the read role.",
         )
     reason = re.split(r" \(configured timeouts|, Timeout:", str(error))[0].rstrip(".")

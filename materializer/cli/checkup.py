@@ -51,7 +51,7 @@ async def _finding(
         if by_hand is None:
             fault = connection_fault(error)
             return Finding(name, "failed", fault.cause, fault.next_step)
-        reason = message_of(error).partition(" to execute command")[0]
+        reason = message_of(error)
         return Finding(name, "unknown", f"The server does not tell: {reason}.", by_hand)
 
 

@@ -34,8 +34,9 @@ def as_view_error(view: str, error: Exception) -> ViewError:
             f"A row is too large: {message}.", "Keep fewer fields or elements.", code="row_too_large"
         )
     if code_of(error) == UNAUTHORIZED:
-        cause = f"The daemon is {message.partition(' to execute command')[0]}."
-        return ViewError(cause, "Give its user the readWrite role.", code="unauthorized")
+        return ViewError(
+            f"The daemon is {message}.", "Give its user the readWrite role.", code="unauthorized"
+        )
     if isinstance(error, StorageError):
         return ViewError(str(error), code="target_unsuitable")
     if isinstance(error, PyMongoError | BSONError):

@@ -25,7 +25,7 @@ from materializer.daemon.runner import Order, Runner
 from materializer.daemon.schedule import Schedule
 from materializer.daemon.standing import Standing, wall_of
 from materializer.errors import ViewError
-from materializer.faults import message_of
+from materializer.faults import message_of, renew_connections
 from materializer.feed.causes import Cause
 from materializer.feed.cuts import Cut
 from materializer.records.heartbeats import end_sessions_of_the_dead
@@ -138,6 +138,7 @@ class Upkeep:
             if not self._recover(error):
                 self._fail(as_view_error(self._spec.name, error), time.monotonic() - began)
                 self._standing.tried, self._standing.answered = cut, request
+            await renew_connections(self._host.db.client, error)
         finally:
             self._in_flight, self._last_run = None, lease.run
         self._urgent |= self._standing.building or self._is_asked(lease)
@@ -274,6 +275,7 @@ class Upkeep:
         if remedy is None:
             return False
         if remedy.rerun:
+            log.debug("run_abandoned", view=name, reason=remedy.rerun, error=message_of(error))
             self._backlog.demand_rerun(remedy.rerun)
             self._backlog.rerun = remedy.rerun  # in place of one that could wait
         if remedy.pause is not None:

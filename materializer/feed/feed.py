@@ -11,7 +11,7 @@ import structlog
 from bson import Timestamp
 from pymongo.errors import NetworkTimeout, OperationFailure, PyMongoError
 
-from materializer.faults import UNAUTHORIZED, is_passing, message_of
+from materializer.faults import UNAUTHORIZED, is_passing, message_of, renew_connections
 from materializer.feed.cuts import Cut, Cutter
 from materializer.feed.shards import nudge_shards
 from materializer.feed.stream import Filter, Stream
@@ -143,7 +143,11 @@ class Feed:
         async with self.db.client.start_session(causal_consistency=False) as session:
             change = {"$currentDate": {"at": True}, "$inc": {"count": 1}}
             ticks = bookkeeping(self.db, TICKS)
-            await ticks.update_one({"_id": self.filter.daemon}, change, upsert=True, session=session)
+            try:
+                await ticks.update_one({"_id": self.filter.daemon}, change, upsert=True, session=session)
+            except PyMongoError as error:
+                await renew_connections(self.db.client, error)
+                raise
             written: Timestamp = session.operation_time
             return written
 

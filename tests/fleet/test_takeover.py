@@ -1,5 +1,6 @@
 """Daemons that are killed or paused at the worst moment, and commits whose outcome is unknown."""
 
+import asyncio
 import signal
 
 import pytest
@@ -100,6 +101,45 @@ async def test_a_paused_daemon_loses_its_view_commits_nothing_and_rejoins(
     assert await db.view.find().to_list() == stored
     await orders.delete_one({"_id": 4})
     await harness.check(copy)
+
+
+async def test_a_rebuild_by_a_paused_daemon_resets_no_reader(harness, client, db, daemons, orders):
+    """1. A is paused as it begins a rebuild. 2. B takes over and commits. 3. A finds rows it never wrote."""
+    copy = await harness.declare(TOTALS)
+    zombie = await daemons.start(app_name="victim", lease=LEASE)
+    await harness.check(copy)
+    blocked = {"blockConnection": True, "blockTimeMS": 1000}
+    async with fail_command(client, "count", times=1, app_name="victim", **blocked) as sizing:
+        refresh = asyncio.create_task(harness.views.refresh("view"))
+        await sizing.entered()
+        zombie.pause()
+    await harness.until_state("view", "unserved")
+    await harness.start(lease=600)
+    await asyncio.gather(refresh, return_exceptions=True)
+    await orders.update_many({}, {"$inc": {"amount": 1}})
+    await harness.check(copy)
+    zombie.resume()
+
+    async def gave_way():
+        return "run_gave_way" in zombie.log
+
+    await eventually(gave_way)
+    await harness.check(copy)
+    assert copy.resets == 1
+
+
+async def test_connections_that_were_made_while_the_node_was_starting_are_replaced(harness, orders):
+    copy = await harness.declare(TOTALS)
+    daemon = await harness.start()
+    await harness.check(copy)
+    host, _ = daemon._running
+    for client in (host.db.client, host.feed.db.client):
+        for server in client._topology._servers.values():
+            for connection in server.pool.conns:
+                connection.supports_sessions = False
+    await orders.update_many({}, {"$inc": {"amount": 1}})
+    await harness.check(copy)
+    assert metric(daemon, "failures_total") == 0
 
 
 async def hanging(client):
