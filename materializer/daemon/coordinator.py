@@ -65,6 +65,7 @@ class Coordinator:
         self._router = Router(self._db, host.settings.partition_field)
         self._news, self._applying = News(host.feed.cut, everything=True), News()
         self._wake = asyncio.Event()
+        self._mine: set[str] = set()
         self._daemons: dict[str, list[str]] = {}
         self._leased: set[str] = set()
         self._requests: dict[str, Timestamp] = {}
@@ -183,7 +184,7 @@ class Coordinator:
         queues: dict[str, str | None] = dict.fromkeys(self._leased)
         for name, spec in self.specs.items():
             queues[name] = (spec.declared and spec.declared.queue) or settings.default_queue
-        mine = {
+        mine = self._mine = {
             name
             for name, daemon in assign(queues, upstream, self._daemons).items()
             if daemon == self._host.id
@@ -234,7 +235,8 @@ class Coordinator:
             worker.retire(abort=True)  # it has the lease, so the heartbeat must still call it behind
         elif self.workers.get(name) is worker:
             del self.workers[name]
-            self._host.metrics.forget(name)
+            if name not in self._mine or name not in self.specs:  # else it was edited, and carries on here
+                self._host.metrics.forget(name)
         if died:
             self._died(task)
 
