@@ -1,16 +1,18 @@
 """A change to one stored row: found by comparing, and spelled as writes."""
 
 import struct
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import bson
 from bson.raw_bson import RawBSONDocument
 
-from storage.driver import RAW, Document
+from storage.driver import RAW, Document, decode_exactly
 from storage.errors import Overtaken
+from storage.form import are_identical
 from storage.statements import Write
 
+_CHECKED_ONE_BY_ONE = 50
 _LENGTH = struct.Struct("<i")
 _NUMBERS = struct.Struct("<6sq6sqx")
 
@@ -41,7 +43,7 @@ def put(document: Document, stored: Document | None) -> Change | None:
     number, place = stored.pop("_seq", None), stored.pop("_ord", None)
     if number is not None and isinstance(place, int) and bson.encode(stored) == body:
         return None
-    in_place = bson.encode({"_id": stored["_id"]}) == bson.encode({"_id": document["_id"]})
+    in_place = are_identical(stored["_id"], document["_id"])
     return Change(
         key, body, _as_read(stored["_id"], number), place if isinstance(place, int) else None, in_place
     )
@@ -62,23 +64,37 @@ def numbered(body: bytes, number: int, place: int | None) -> bytes:
     return _LENGTH.pack(len(body) - 1 + _NUMBERS.size) + body[4:-1] + tail
 
 
-def row_writes(collection: str, changes: Iterable[Change], *, replace: bool = True) -> Sequence[Write]:
+def row_writes(collection: str, changes: Sequence[Change], *, replace: bool = True) -> Sequence[Write]:
     """Without `replace`, changed rows are deleted and inserted, so they can swap values in a unique index."""
+    overtaken = Overtaken(f"A row of {collection!r} changed between reading and writing it.")
+    filters = decode_exactly(b"".join(change.old for change in changes if change.old))
+    checks = _one_check_for_all(filters) if len(filters) > _CHECKED_ONE_BY_ONE else []
+    olds = iter(filters)
     deletes, updates, inserts = [], [], []
     for change in changes:
         if change.old and change.body and change.in_place and replace:
-            updates.append((RawBSONDocument(change.old, RAW), RawBSONDocument(change.body, RAW)))
+            updates.append((next(olds), RawBSONDocument(change.body, RAW)))
             continue
         if change.old:
-            deletes.append(RawBSONDocument(change.old, RAW))
+            deletes.append(next(olds))
         if change.body:
             inserts.append(RawBSONDocument(change.body, RAW))
-    overtaken = Overtaken(f"A row of {collection!r} changed between reading and writing it.")
     return [
+        Write.absent(collection, checks, or_else=overtaken),
         Write.delete(collection, deletes, or_else=overtaken),
         Write.update(collection, updates, or_else=overtaken),
         Write.insert(collection, inserts),
     ]
+
+
+def _one_check_for_all(filters: list[Document]) -> list[Document]:
+    """Take `_seq` out of the filters, and give one that finds any of their rows that has a new number.
+
+    A statement with nothing but an `_id` needs no query plan, and takes the server less than half the time.
+    """
+    rows = [row for row in filters if isinstance(row.get("_seq"), int)]
+    ids, numbers = [row["_id"] for row in rows], [row.pop("_seq") for row in rows]
+    return [{"_id": {"$in": ids}, "_seq": {"$nin": numbers}}] if ids else []
 
 
 def _as_read(stored_id: Any, number: Any) -> bytes:

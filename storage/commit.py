@@ -134,14 +134,14 @@ def _log_writes(log: Log, head: Document, changes: Sequence[Change], replace: bo
         else:
             rows.append(Change(key, numbered(body, number, place), old, place, in_place))
             if place is None and key is not None:
-                revived.append(log.form.id_of_key(key))
+                revived.append(key)
     writes = [
         *row_writes(log.collection, rows, replace=replace),
         Write.update(log.tombstones, [({"_id": stone["_id"]}, stone) for stone in tombstones], upsert=True),
     ]
     # Only an owner can trust `ever_buried`: no other writer can leave a tombstone after it was read.
     if revived and (head["ever_buried"] or head["owner"] is None):
-        writes.append(Write.delete(log.tombstones, [{"_id": stone_id} for stone_id in revived]))
+        writes.append(Write.delete(log.tombstones, [{"_id": log.form.id_of_key(key)} for key in revived]))
     return writes
 
 

@@ -7,7 +7,7 @@ every result through `resolved` runs on all of them; on a blocking client it nev
 
 import asyncio
 import time
-from collections.abc import Coroutine, Mapping, Sequence
+from collections.abc import Coroutine, Iterable, Mapping, Sequence
 from inspect import isawaitable
 from typing import Any, TypeAlias, TypeVar
 
@@ -76,6 +76,15 @@ async def list_collections(db: Database, names: Sequence[str]) -> dict[str, Docu
     command = {"listCollections": 1, "filter": {"name": {"$in": list(names)}}}
     cursor = await resolved(db.cursor_command(command, codec_options=CODEC))
     return {info["name"]: info for info in await resolved(cursor.to_list(None))}
+
+
+def pack_id(value: Any) -> bytes:
+    """Any `_id`, or other value, as something that a set can hold."""
+    return bson.encode({"": value})
+
+
+def unpack_ids(packed: Iterable[bytes]) -> list[Any]:
+    return [document[""] for document in decode_exactly(b"".join(packed))]
 
 
 def decode_exactly(data: bytes) -> list[Document]:

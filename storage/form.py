@@ -11,7 +11,7 @@ from bson import DBRef, Int64, ObjectId, Regex, Timestamp, json_util
 from bson.codec_options import CodecOptions, DatetimeConversion
 from bson.errors import BSONError
 
-from storage.driver import CODEC, Document
+from storage.driver import CODEC, Document, pack_id
 from storage.keys import canonical
 
 DEFAULT_PARTITION_FIELD = "_part"
@@ -23,6 +23,7 @@ NUMBERED = {"_ord": {"$exists": True}}
 """The rows in the unique index on `_key`. A query must repeat this to use that index."""
 
 _NO_ID = {"_none": True}
+_PLAIN_IDS = (str, int, ObjectId)
 _UNREADABLE = (TypeError, ValueError, KeyError, ArithmeticError, BSONError)
 _EMPTY_TIMESTAMP = Timestamp(0, 0)
 _JSON = json_util.CANONICAL_JSON_OPTIONS.with_options(datetime_conversion=DatetimeConversion.DATETIME_AUTO)
@@ -86,13 +87,13 @@ class Form:
         """The document for a row, without its numbers."""
         stored = {"_id": None, **value}
         stored["_id"] = stored_id
-        unfit = [name for name, item in value.items() if _cannot_be_flat(name, item)]
+        unfit = _unfit_fields(value)
         for name in unfit:
             if name != "_id":
                 del stored[name]
         if "_id" not in value:
             stored["_kid"] = _NO_ID
-        elif value["_id"] is not stored_id and _bytes(value["_id"]) != _bytes(stored_id):
+        elif not are_identical(value["_id"], stored_id):
             stored["_kid"] = value["_id"]
         if self.partition is not None:
             if self.partition_field in value:
@@ -130,12 +131,19 @@ def is_row(stored: Mapping[str, Any]) -> bool:
     )
 
 
+def are_identical(one: Any, other: Any) -> bool:
+    """As BSON, and so also in type."""
+    if one is other or (type(one) is type(other) and type(one) in _PLAIN_IDS):
+        return one is other or bool(one == other)
+    return pack_id(one) == pack_id(other)
+
+
 def _same(one: Any, other: Any) -> bool:
-    return _bytes(canonical(one)) == _bytes(canonical(other))
+    return are_identical(canonical(one), canonical(other))
 
 
 def _can_be_id(identity: Any) -> bool:
-    if type(identity) in (str, int, ObjectId):
+    if type(identity) in _PLAIN_IDS:
         return True
     if isinstance(identity, list | tuple | Regex | re.Pattern):
         return False
@@ -151,6 +159,14 @@ def _has_dollar_field(value: Any) -> bool:
     return isinstance(value, DBRef)
 
 
+def _unfit_fields(value: Mapping[str, Any]) -> list[str]:
+    """This runs for every row, so it first rules out, cheaply, that there are any."""
+    plain = BOOKKEEPING.isdisjoint(value) and "$" not in "".join(value)
+    if plain and type(value.get("_id")) in _PLAIN_IDS and Timestamp not in map(type, value.values()):
+        return []
+    return [name for name, item in value.items() if _cannot_be_flat(name, item)]
+
+
 def _cannot_be_flat(name: str, item: Any) -> bool:
     if name in BOOKKEEPING or name[:1] == "$":
         return True
@@ -161,10 +177,6 @@ def _cannot_be_flat(name: str, item: Any) -> bool:
 
 def _is_no_id(value: Any) -> bool:
     return type(value) is not str and isinstance(value, Mapping) and dict(value) == _NO_ID
-
-
-def _bytes(value: Any) -> bytes:
-    return bson.encode({"": value})
 
 
 def _packed(value: Mapping[str, Any]) -> str | bytes:

@@ -12,6 +12,7 @@ from bson.decimal128 import create_decimal128_context
 RowKey: TypeAlias = Callable[[Any], str]
 
 _DECIMAL128 = create_decimal128_context()
+_PLAIN = frozenset({type(None), bool, int, ObjectId})
 
 
 def default_row_key(identity: Any) -> str:
@@ -38,7 +39,7 @@ def key_of(key_or_identity: Any, row_key: RowKey) -> str:
 
 def canonical(value: Any) -> Any:
     """The one value that stands for all those that MongoDB holds equal to this one."""
-    if value is None or isinstance(value, str | bool):
+    if type(value) in _PLAIN or isinstance(value, str):
         return value
     if isinstance(value, int):
         return int(value)

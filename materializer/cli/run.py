@@ -1,5 +1,6 @@
 """`materializer run`."""
 
+import gc
 from collections.abc import Callable, Sequence
 from typing import Annotated
 
@@ -16,6 +17,8 @@ from materializer.settings import Settings
 from materializer.web import check_addresses, serving
 
 log = structlog.get_logger()
+
+_ALLOCATIONS_BETWEEN_COLLECTIONS = 50_000
 
 
 def run(
@@ -46,6 +49,10 @@ def run(
     )
     check_addresses(settings)
     configure_logs(settings.log_level, settings.log_format)
+    # A large run allocates millions of short-lived rows, and by default keeps stopping to look
+    # through them, and through every imported module, for cycles.
+    gc.freeze()
+    gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
     run_until_signal(serve(settings, _log_urls))
 
 

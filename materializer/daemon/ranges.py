@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from materializer.feed.snapshots import Snapshot, collect
+from materializer.pipeline.stages import Pipeline
 from materializer.planner import Plan
 from materializer.strategies.run import Span
 from materializer.strategies.state import GroupStore
@@ -13,6 +14,8 @@ from storage.driver import Database
 
 _STEP_SECONDS = 30.0
 _SHRINK = 4
+_STAY = 1 / 15
+"""The share of a step's time for which a build may take further steps at the same cut."""
 
 
 class Pace:
@@ -22,8 +25,17 @@ class Pace:
         self.limit = self.size = largest
         self._largest = largest
         self._budget = _STEP_SECONDS
+        self._moved_on = 0.0
         self._steps: deque[tuple[int, float]] = deque(maxlen=2)
         """Sizes and starts. A step reads at the cut of the one before, so both must fit in the window."""
+
+    @property
+    def may_stay(self) -> bool:
+        return time.monotonic() - self._moved_on < self._budget * _STAY
+
+    def moved_on(self) -> None:
+        """To a new cut."""
+        self._moved_on = time.monotonic()
 
     def begin(self, documents: int) -> None:
         self._steps.append((documents, time.monotonic()))
@@ -61,8 +73,13 @@ async def source_size(db: Database, plan: Plan, at_most: int) -> int:
 
 async def source_range(snapshot: Snapshot, plan: Plan, after: Sequence[Any], size: int) -> Span:
     """The last range is open, so that it has the documents that are inserted later."""
-    stages = [*Span(after).stages, {"$sort": {"_id": 1}}, *_nth(size)]
-    return Span(after, [last["_id"] for last in await snapshot.read(plan.source, stages, plan.collation)])
+    # A query's `$gt` is quicker than an expression's, but ends with the `_id`s of one type.
+    of_one_type: list[Pipeline] = [[{"$match": {"_id": {"$gt": value}}}] for value in after]
+    for rest in (*of_one_type, Span(after).stages):
+        stages = [*rest, {"$sort": {"_id": 1}}, *_nth(size)]
+        for last in await snapshot.read(plan.source, stages, plan.collation):
+            return Span(after, [last["_id"]])
+    return Span(after)
 
 
 async def group_range(store: GroupStore, after: Sequence[Any], size: int) -> Span:
@@ -70,4 +87,4 @@ async def group_range(store: GroupStore, after: Sequence[Any], size: int) -> Spa
 
 
 def _nth(number: int) -> list[dict[str, Any]]:
-    return [{"$project": {"_id": 1}}, {"$skip": number - 1}, {"$limit": 1}]
+    return [{"$skip": number - 1}, {"$limit": 1}, {"$project": {"_id": 1}}]

@@ -11,10 +11,10 @@ from pymongo.errors import PyMongoError
 from materializer.daemon.registry import Spec
 from materializer.daemon.standing import Standing
 from materializer.feed.causes import Cause
-from materializer.feed.cuts import Cut, Touched, pack_id, unpack_ids
+from materializer.feed.cuts import Cut, Touched
 from materializer.feed.snapshots import Snapshot, id_filters
 from materializer.tasks import together
-from storage.driver import Database
+from storage.driver import Database, pack_id, unpack_ids
 from storage.keys import canonical
 
 _Partitions = dict[bytes, set[bytes]]

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Mapping
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -24,6 +24,7 @@ from materializer.targets.diff import Diff, Members
 from materializer.targets.indexes import create_indexes
 from materializer.targets.spool import Spool
 from materializer.targets.target import Target
+from materializer.tasks import together
 
 _WORTH_COMPARING = 1000
 _CHEAPER_SHARE = 4
@@ -44,6 +45,16 @@ class Order:
     report: Callable[[float], None]
 
 
+@dataclass(frozen=True)
+class _Computed:
+    """A run that only has to be committed."""
+
+    run: Run
+    spool: Spool
+    progress: Progress
+    writes_rows: bool
+
+
 class Runner:
     """Lasts as long as one claim of the lease; after any failure the view is claimed and opened again."""
 
@@ -59,55 +70,88 @@ class Runner:
         self._members: Members | None = None
         self._stores_groups = self._plan.strategy in ("delta", "staged")
         self._syntax_checked = False
+        self._next: _Computed | None = None
+
+    @property
+    def is_ahead(self) -> bool:
+        """Whether a build's next step is computed already, for an order that stays at the last cut."""
+        return self._next is not None
 
     async def run(self, order: Order) -> None:
-        view = self.target.view
-        timeout = view.timeout or self._host.settings.timeout
-        with closing(Spool()) as spool:
-            diff = Diff(self.target, spool, view.max_rows or self._host.settings.max_rows, 0)
-            now = Snapshot(self._host.db, order.cut if order.snapshots else None)
-            before = Snapshot(self._host.db, order.since)
-            run = Run(self._plan, order.cut, before, now, diff, self._host.settings.max_pending_ids)
-            try:
-                async with asyncio.timeout(timeout):
-                    progress, writes_rows = await self._compute(run, order, spool)
-            except TimeoutError:
-                cause = f"A run took longer than the timeout of {timeout:g} s."
-                raise ViewError(
-                    cause, "Raise `timeout`, or see what `explain` suggests.", code="timeout"
-                ) from None
-            old = self._lease.progress
-            committer = Committer(
-                self._host, self._lease, self.target, run.store, order.session, writes_rows, order.report
-            )
-            await committer.commit(spool, progress, now.time)
-            self._discard_old_groups(old, progress, order.cut)
-            self.lacks_indexes |= committer.dropped_indexes
-            if progress.build is not None:
-                fill = spool.rows / self._host.settings.max_transaction_rows if progress.build.fresh else 0
-                self._pace.stepped(fill)
-                if diff.members is not None:
-                    diff.members.take(diff)
-                self._members = diff.members
+        computed, self._next = self._next, None
+        if computed is None or not order.since == order.cut == computed.run.as_of or order.changed:
+            if computed is not None:
+                computed.spool.close()
+            self._pace.moved_on()
+            computed = await self._compute(order, self._lease.progress)
+        run, spool, progress = computed.run, computed.spool, computed.progress
+        with closing(spool):
+            if progress.build is None:
+                await self._commit(computed, order)
+                self._members = None
+                await self.target.ran(spool)
+            else:
+                await self._commit_step(computed, order, fresh=progress.build.fresh)
+                if run.diff.members is not None:
+                    run.diff.members.take(run.diff)
+                self._members = run.diff.members
                 return
-            self._members = None
-            await self.target.ran(spool)
         if self.lacks_indexes:
             await create_indexes(self.target)
             self.lacks_indexes = False
 
-    async def _compute(self, run: Run, order: Order, spool: Spool) -> tuple[Progress, bool]:
-        """The progress to commit, and whether the run has to do with rows."""
-        if order.since is not None:
-            return await self._carry_on(run, order, spool)
+    async def _commit(self, computed: _Computed, order: Order) -> None:
+        old, run = self._lease.progress, computed.run
+        committer = Committer(
+            self._host, self._lease, self.target, run.store, order.session, computed.writes_rows, order.report
+        )
+        await committer.commit(computed.spool, computed.progress, run.now.time)
+        self._discard_old_groups(old, computed.progress, order.cut)
+        self.lacks_indexes |= committer.dropped_indexes
+
+    async def _commit_step(self, step: _Computed, order: Order, *, fresh: bool) -> None:
+        fill = step.spool.rows / self._host.settings.max_transaction_rows if fresh else 0
+        if fresh and self._plan.strategy == "rows" and order.snapshots and self._pace.may_stay:
+            self._pace.stepped(fill)
+            _, self._next = await together(self._commit(step, order), self._following(step, order))
+        else:
+            await self._commit(step, order)
+            self._pace.stepped(fill)
+
+    async def _following(self, step: _Computed, order: Order) -> _Computed | None:
+        """The step after one that is being committed. In any doubt None: it is then computed in its turn."""
+        with suppress(Exception):
+            following = await self._compute(replace(order, since=order.cut, changed={}), step.progress)
+            # It may have looked for duplicates before the rows of `step` were stored.
+            if following.run.diff.given.isdisjoint(step.run.diff.given):
+                return following
+            following.spool.close()
+        return None
+
+    async def _compute(self, order: Order, progress: Progress) -> _Computed:
+        view, settings, spool = self.target.view, self._host.settings, Spool()
+        timeout = view.timeout or settings.timeout
+        diff = Diff(self.target, spool, view.max_rows or settings.max_rows, 0)
+        now = Snapshot(self._host.db, order.cut if order.snapshots else None)
+        before = Snapshot(self._host.db, order.since)
+        run = Run(self._plan, order.cut, before, now, diff, settings.max_pending_ids)
         try:
-            return await self._rebuild(run, order)
-        except BaseException:
-            if run.store is not None:
+            async with asyncio.timeout(timeout):
+                if order.since is None:
+                    return _Computed(run, spool, *await self._rebuild(run, order))
+                return _Computed(run, spool, *await self._carry_on(run, order, spool, progress))
+        except BaseException as error:
+            spool.close()
+            if order.since is None and run.store is not None:
                 self._host.tidy(run.store.discard)
+            if isinstance(error, TimeoutError):
+                cause = f"A run took longer than the timeout of {timeout:g} s."
+                step = "Raise `timeout`, or see what `explain` suggests."
+                raise ViewError(cause, step, code="timeout") from None
             raise
 
     async def _rebuild(self, run: Run, order: Order) -> tuple[Progress, bool]:
+        """As the methods below, gives the progress to commit, and whether the run has to do with rows."""
         db, plan, pace = self._host.db, self._plan, self._pace
         if not self._syntax_checked:
             await check_syntax(db, self.target.view)
@@ -127,8 +171,10 @@ class Runner:
             progress = replace(progress, state=run.store.prefix, state_collection=run.store.collection)
         return await self._step(run, progress, Build("source", [], 0, total))
 
-    async def _carry_on(self, run: Run, order: Order, spool: Spool) -> tuple[Progress, bool]:
-        progress, pace, build = self._lease.progress, self._pace, self._lease.progress.build
+    async def _carry_on(
+        self, run: Run, order: Order, spool: Spool, progress: Progress
+    ) -> tuple[Progress, bool]:
+        pace, build = self._pace, progress.build
         run.changed = order.changed
         if progress.state is not None and progress.state_collection is not None:
             run.store = GroupStore(self._host.db, progress.state_collection, progress.state, spool)
@@ -156,6 +202,7 @@ class Runner:
 
     async def _step(self, run: Run, progress: Progress, build: Build) -> tuple[Progress, bool]:
         span, writes_rows = run.adding or run.publishing or Span(), self._writes_rows(run, build)
+        run.adding_size = min(build.total, self._pace.size)
         run.published = Span(through=build.boundary) if build.phase == "publish" and build.boundary else None
         if writes_rows and not build.boundary:
             await self.target.begin_rebuild(in_steps=bool(span.through))

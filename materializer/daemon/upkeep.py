@@ -218,7 +218,7 @@ class Upkeep:
         host, name, plan = self._host, self._spec.name, runner.target.plan
         if plan.strategy == "rerun" or self._since is None:
             self._backlog.demand_rerun("untraced")
-        taken, cut = self._take_backlog(lease)
+        taken, cut = self._take_backlog(runner, lease)
         began, was_building = time.monotonic(), lease.progress.build is not None
         if not await are_finished(host.db, inputs, cut):
             self._backlog.put_back(taken)
@@ -252,9 +252,11 @@ class Upkeep:
         if not standing.building:
             standing.answered = progress.request
 
-    def _take_backlog(self, lease: Lease) -> tuple[Backlog, Timestamp]:
+    def _take_backlog(self, runner: Runner, lease: Lease) -> tuple[Backlog, Timestamp]:
         host, since, self._news = self._host, self._since, False
         self._in_flight = Backlog(host.settings.max_pending_ids)
+        if runner.is_ahead and since is not None and not self._backlog.rerun:
+            return self._in_flight, since
         is_building = lease.progress.build is not None and not reads_collections(self._spec.plan)
         if is_building and since is not None and self._backlog.rerun in _CAN_WAIT:
             # The build ends at the cut that it has reached, or a steady stream of these would never let it.

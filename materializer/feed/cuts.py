@@ -8,7 +8,7 @@ between two entries. A sharded cluster merges several oplogs and gives no such a
 
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
@@ -19,21 +19,12 @@ from bson import Timestamp
 from materializer.feed.causes import Cause
 from materializer.feed.stream import BATCH, MARKERS, REMOVALS, WRITES, Filter
 from materializer.records import DAEMONS, LEASES, REQUESTS, TICKS, VIEWS
-from storage.driver import Document, decode_exactly
+from storage.driver import Document, pack_id
 from storage.stream import just_before
 
 _CONTROL = (VIEWS, REQUESTS, LEASES, DAEMONS, TICKS)
 _ROOMY = 250_000
 """A reply of more bytes than this may have ended because the next event did not fit in its 16 MB."""
-
-
-def pack_id(value: Any) -> bytes:
-    """Any `_id` as something that a set can hold."""
-    return bson.encode({"": value})
-
-
-def unpack_ids(packed: Iterable[bytes]) -> list[Any]:
-    return [document[""] for document in decode_exactly(b"".join(packed))]
 
 
 @dataclass

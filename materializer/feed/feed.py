@@ -18,6 +18,7 @@ from materializer.feed.stream import Filter, Stream
 from materializer.records import TICKS
 from materializer.tasks import set_within
 from storage.driver import Database, bookkeeping
+from storage.log import tombstones_of
 from storage.stream import just_before
 
 log = structlog.get_logger()
@@ -68,7 +69,8 @@ class Feed:
 
     def watch(self, sources: frozenset[str], targets: frozenset[str]) -> None:
         """Takes effect by the next `fresh_cut`."""
-        self.filter = replace(self.filter, sources=sources, targets=targets)
+        written = self.filter.written.union(targets, map(tombstones_of, targets))
+        self.filter = replace(self.filter, sources=sources, targets=targets, written=written)
 
     async def fresh_cut(self) -> Timestamp:
         """A delivered cut that is later than this call, after which the present filter applies."""

@@ -8,9 +8,9 @@ import bson
 from bson import Timestamp
 from bson.raw_bson import RawBSONDocument
 
-from materializer.feed.cuts import unpack_ids
 from materializer.pipeline.stages import Pipeline, Stage
-from storage.driver import RAW, Database, Document, decode_exactly
+from materializer.tasks import ahead
+from storage.driver import RAW, Database, Document, decode_exactly, unpack_ids
 
 T = TypeVar("T")
 Batches = AsyncIterator[list[Document]]
@@ -40,7 +40,7 @@ class Snapshot:
         options = self._options | ({"collation": dict(collation)} if collation else {})
         raw = self.db.get_collection(collection, codec_options=RAW)
         if many:
-            async for data in await raw.aggregate_raw_batches(list(pipeline), **options):
+            async for data in ahead(await raw.aggregate_raw_batches(list(pipeline), **options)):
                 if documents := decode_exactly(data):
                     yield documents
         else:

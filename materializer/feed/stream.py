@@ -32,6 +32,8 @@ class Filter:
     """The ids of this daemon's commit sessions, whose writes to targets are no news."""
     sources: frozenset[str] = frozenset()
     targets: frozenset[str] = frozenset()
+    written: frozenset[str] = frozenset()
+    """Every collection of rows or tombstones that those sessions may have written to, at any time."""
 
     def pipeline(self) -> list[Document]:
         not_ours = {"lsid.id": {"$nin": list(self.sessions)}}
@@ -48,8 +50,10 @@ class Filter:
             {"ns.coll": LEASES, "updateDescription.updatedFields.term": {"$exists": True}},
         ]
         catalog = {"operationType": {"$in": [*REMOVALS, "create", "modify"]}}
+        # Only a condition on every event lets the server skip a transaction without unpacking it.
+        always = not_ours if self.sources.isdisjoint(self.written) else {}
         return [
-            {"$match": {"$or": [{"operationType": {"$in": list(WRITES)}, "$or": wanted}, catalog]}},
+            {"$match": {**always, "$or": [{"operationType": {"$in": list(WRITES)}, "$or": wanted}, catalog]}},
             {"$project": _EVENT},
         ]
 

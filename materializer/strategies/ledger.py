@@ -4,29 +4,30 @@ A state is `group` (what `$group` gives), `count` (of its documents) and `sums`.
 same shape for any set of documents, so the state of a new group is just what the server gave.
 """
 
+import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from bson import Decimal128
 
-from materializer.feed.cuts import pack_id
 from materializer.pipeline.expressions import field_path
-from materializer.pipeline.stages import Pipeline
+from materializer.pipeline.stages import Pipeline, Stage
 from materializer.planner import Group
 from materializer.strategies.state import digest
-from materializer.strategies.sums import InDoubt, Sum, accumulators
+from materializer.strategies.sums import KINDS, InDoubt, Sum, accumulators
 from materializer.targets.diff import Drift
-from storage.driver import Document
+from storage.driver import Document, pack_id
 
 
-@dataclass
-class Entry:
+class Entry(NamedTuple):
     """One group's share of a run: the states of the documents that `left`, and of those that `came`."""
 
-    key: Any
-    left: list[Document] = field(default_factory=list)
-    came: list[Document] = field(default_factory=list)
+    left: list[Document]
+    came: list[Document]
+
+    @property
+    def key(self) -> Any:
+        return (self.left or self.came)[0]["group"]["_id"]
 
 
 class Ledger:
@@ -51,26 +52,43 @@ class Ledger:
                 self.extremes[name] = operator
         self._terms = list(terms.values())
 
-    def stages(self) -> Pipeline:
-        """In place of the `$group`: the state of each group."""
+    def sample(self) -> Stage:
+        """In place of the `$group`: one document with the types of each summed term."""
+        types = {f"t{index}": {"$addToSet": {"$type": term}} for index, term in enumerate(self._terms)}
+        return {"$group": {"_id": None, **types}}
+
+    def stages(self, sample: Document | None = None) -> Pipeline:
+        """In place of the `$group`: the state of each group.
+
+        With what `sample` gave, the server needs a fraction of the memory, as it provides only for those
+        types. The state of a group with a number of another type is then void, and has no `count`.
+        """
         key, terms, given = self._group.spec["_id"], self._terms, dict(self._accumulators)
         once: Pipeline = []
         if any(field_path(term) is None for term in terms):  # each term is used many times
             key, terms, given, once = self._evaluated_once()
-        grouped: Document = {"_id": key, "count": {"$sum": 1}}
-        names = {name: f"g{index}" for index, name in enumerate(given)}
-        grouped |= {names[name]: {operator: argument} for name, (operator, argument) in given.items()}
+        grouped: Document = {"_id": key}
+        names: dict[bytes, str] = {}
+
+        def field_for(accumulator: Document) -> str:
+            name = names.setdefault(pack_id(accumulator), f"a{len(names)}")
+            grouped[name] = accumulator
+            return f"${name}"
+
+        count: Any = field_for({"$sum": 1})
+        group = {"_id": "$_id"}
+        for name, (operator, argument) in given.items():
+            group[name] = count if operator == "$count" else field_for({operator: argument})
         sums = []
         for index, term in enumerate(terms):
-            parts = {f"s{index}_{number}": part for number, part in enumerate(accumulators(term))}
-            grouped |= parts
-            sums.append([f"${name}" for name in parts])
-        group = {name: "$_id" if name == "_id" else f"${names[name]}" for name in ("_id", *given)}
-        return [
-            *once,
-            {"$group": grouped},
-            {"$replaceWith": {"group": group, "count": "$count", "sums": sums}},
-        ]
+            kinds = [kind for kind in KINDS if sample and kind in sample[f"t{index}"]] or KINDS
+            sums.append([field_for(part) if part else 0 for part in accumulators(term, kinds)])
+        order: Pipeline = []
+        if sample:
+            order = [{"$sort": {"_id": 1}}]  # so that rows are inserted, and looked up, in index order
+            count = {"$cond": [{"$in": [math.nan, [parts[0] for parts in sums]]}, "$$REMOVE", count]}
+        state = {"group": group, "count": count, "sums": sums}
+        return [*once, {"$group": grouped}, *order, {"$replaceWith": state}]
 
     def adjusted(self, old: Document | None, entry: Entry) -> Document | None:
         """The new state, or None for an empty group. Its extremes are still to be settled."""
@@ -135,6 +153,8 @@ class Ledger:
 
 
 def _has_decimal(value: Any) -> bool:
+    if type(value) in (int, str):
+        return False
     if isinstance(value, Mapping | list):
         return any(map(_has_decimal, value.values() if isinstance(value, Mapping) else value))
     return isinstance(value, Decimal128)

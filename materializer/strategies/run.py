@@ -57,6 +57,8 @@ class Run:
     """The part of the source that the view covers so far."""
     adding: Span | None = None
     """The part that this run adds. The first run of a rebuild has it start at the beginning."""
+    adding_size: int = 0
+    """Roughly how many documents that is."""
     published: Span | None = Span()
     """The stored groups that have their rows so far."""
     publishing: Span | None = None

@@ -5,12 +5,11 @@ from typing import Any
 
 from bson import DBRef, Regex
 
-from materializer.feed.cuts import pack_id
 from materializer.feed.snapshots import in_chunks
 from materializer.pipeline.origin import Origin
 from materializer.pipeline.stages import Pipeline
 from materializer.planner import Group, Plan
-from storage.driver import Document
+from storage.driver import Document, pack_id
 from storage.keys import canonical
 
 _TAG = "__materializer_key"

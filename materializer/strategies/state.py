@@ -15,12 +15,11 @@ import bson
 from bson import Timestamp
 from bson.raw_bson import RawBSONDocument
 
-from materializer.feed.cuts import pack_id
 from materializer.feed.snapshots import MANY, Batches, Snapshot, collect, in_chunks
 from materializer.records import FORMAT, STATE
 from materializer.targets.diff import Drift
 from materializer.targets.spool import Spool, StateChange
-from storage.driver import RAW, Database, Document, bookkeeping
+from storage.driver import RAW, Database, Document, bookkeeping, pack_id
 from storage.errors import Overtaken
 from storage.keys import canonical
 from storage.statements import Write
@@ -100,13 +99,10 @@ class GroupStore:
 
     async def put(self, groups: Iterable[tuple[bytes, Document | None]]) -> None:
         """None removes the group."""
-        changes = (
-            StateChange(id_, bson.encode({"_id": id_, **state}) if state else None) for id_, state in groups
-        )
         if self._spool is not None:
-            for change in changes:
-                self._spool.add(change)
-        elif loaded := [RawBSONDocument(change.body, RAW) for change in changes if change.body]:
+            for id_, state in groups:
+                self._spool.add(StateChange(id_, bson.encode({"_id": id_, **state}) if state else None))
+        elif loaded := [{"_id": id_, **state} for id_, state in groups if state]:
             await bookkeeping(self.db, self.collection).insert_many(loaded, ordered=False)
 
     def writes(self, changes: Sequence[StateChange]) -> list[Write]:

@@ -6,14 +6,17 @@ result, `result` raises `InDoubt` and the group is computed again.
 """
 
 import math
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Sequence
 from decimal import Decimal
 from fractions import Fraction
-from typing import Any, Self
+from typing import Any, NamedTuple
 
 from bson import Decimal128, Int64
 from bson.decimal128 import create_decimal128_context
 
+KINDS = ("int", "long", "double", "decimal")
+
+_ACCUMULATORS = 10
 _DECIMAL128 = create_decimal128_context()
 _TOLERANCE = 1e-10
 """A tenth of what is promised, which leaves room for the error of the fresh run that it is compared with."""
@@ -26,28 +29,42 @@ class InDoubt(Exception):
     pass
 
 
-def accumulators(value: Any) -> list[Any]:
-    """What the server must work out for `Sum.of`."""
+def accumulators(value: Any, kinds: Collection[str] = KINDS) -> list[Any]:
+    """What the server must work out for `Sum.of`, with None for the `kinds` of number that are left out.
 
-    def where(kind: str, term: Any) -> Any:
-        return {"$sum": {"$cond": [{"$eq": [{"$type": value}, kind]}, term, None]}}
+    If one of those turns up after all, the first accumulator gives NaN.
+    """
+    kind_of, others = {"$type": value}, [kind for kind in KINDS if kind not in kinds]
+    stray = {"$cond": [{"$in": [kind_of, others]}, math.nan, None]} if others else None
 
-    return [
-        where("int", 1),
-        where("int", value),
-        where("long", 1),
-        where("long", {"$toDecimal": value}),
-        where("double", 1),
-        where("double", value),
-        where("double", {"$abs": value}),
-        where("decimal", 1),
-        where("decimal", value),
-        where("decimal", {"$abs": value}),
+    def where(kind: str, term: Any, otherwise: Any = None) -> Any:
+        return {"$sum": {"$cond": [{"$eq": [kind_of, kind]}, term, otherwise]}}
+
+    def of_kind(kind: str, term: Any) -> Any:
+        return where(kind, term) if kind in kinds else None
+
+    def total(kind: str) -> Any:
+        """Where it can be, the very accumulator that the view asks for, which is then shared."""
+        return {"$sum": value} if list(kinds) == [kind] else of_kind(kind, value)
+
+    found = [
+        where("int", 1 if "int" in kinds else math.nan, stray),
+        total("int"),
+        of_kind("long", 1),
+        of_kind("long", {"$toDecimal": value}),
+        of_kind("double", 1),
+        total("double"),
+        of_kind("double", {"$abs": value}),
+        of_kind("decimal", 1),
+        total("decimal"),
+        of_kind("decimal", {"$abs": value}),
     ]
+    while found[-1] is None:
+        found.pop()
+    return found
 
 
-@dataclass(frozen=True)
-class Sum:
+class Sum(NamedTuple):
     ints: int = 0
     longs: int = 0
     whole: int = 0
@@ -60,8 +77,11 @@ class Sum:
     """The sum of the decimals' absolute values, which has as many digits as any sum of them can."""
 
     @classmethod
-    def of(cls, stored: list[Any]) -> Self:
-        """From the server's accumulators, or from `stored`."""
+    def of(cls, stored: Sequence[Any]) -> "Sum":
+        """From the server's accumulators, or from `stored`. Both may leave out the zeros at their end."""
+        if not any(stored[2:]):
+            return cls(stored[0], 0, int(stored[1]))
+        stored = [*stored, *[0] * (_ACCUMULATORS - len(stored))]
         ints, small, longs, large, doubles, rounded, absolute, decimals, decimal, magnitude, *ours = stored
         if not (math.isfinite(rounded) and math.isfinite(absolute)):
             raise InDoubt
@@ -78,7 +98,13 @@ class Sum:
             magnitude=_unrounded(_decimal(magnitude)),
         )
 
+    @property
+    def has_only_ints(self) -> bool:
+        return not (self.longs or self.doubles or self.decimals) and _fits_long(self.whole)
+
     def stored(self) -> list[Any]:
+        if self.has_only_ints:
+            return [self.ints, self.whole]
         rounded = _double(self.fraction)
         rest = float(self.fraction - Fraction(rounded))
         exact = Fraction(rounded) + Fraction(rest) == self.fraction
@@ -92,6 +118,8 @@ class Sum:
         return [self.ints, *whole, self.doubles, rounded, 0, self.decimals, *decimals, rest, error]
 
     def plus(self, other: "Sum", sign: int) -> "Sum":
+        if self.has_only_ints and other.has_only_ints:
+            return Sum(self.ints + sign * other.ints, 0, self.whole + sign * other.whole)
         total = Sum(
             ints=self.ints + sign * other.ints,
             longs=self.longs + sign * other.longs,
@@ -104,8 +132,8 @@ class Sum:
             magnitude=_unrounded(_DECIMAL128.fma(other.magnitude, sign, self.magnitude)),
         )
         if not total.doubles:
-            total = replace(total, fraction=Fraction(0), error=0.0)
-        return total if total.decimals else replace(total, decimal=Decimal(0), magnitude=Decimal(0))
+            total = total._replace(fraction=Fraction(0), error=0.0)
+        return total if total.decimals else total._replace(decimal=Decimal(0), magnitude=Decimal(0))
 
     def result(self, operator: str) -> Any:
         """Of the type that the server gives: the widest among the terms."""

@@ -11,14 +11,13 @@ from typing import Any
 
 from bson import DBRef
 
-from materializer.feed.cuts import pack_id
 from materializer.feed.snapshots import id_filters, in_chunks
 from materializer.pipeline.stages import Path, name_of
 from materializer.planner import Join
 from materializer.strategies.run import Rebuild, Run
 from materializer.strategies.selection import any_of
 from materializer.tasks import together
-from storage.driver import Document
+from storage.driver import Document, pack_id
 
 
 @dataclass

@@ -5,14 +5,13 @@ from hashlib import blake2b
 from typing import Any
 
 from materializer.errors import ViewError
-from materializer.feed.cuts import pack_id
 from materializer.feed.snapshots import Batches, id_filters, in_chunks
 from materializer.pipeline.identity import NoIdentity
 from materializer.targets.spool import Spool
 from materializer.targets.target import Target
 from materializer.tasks import together
 from storage.change import Change, removal
-from storage.driver import Document
+from storage.driver import Document, pack_id
 from storage.form import PASSED_THROUGH
 from storage.keys import canonical
 

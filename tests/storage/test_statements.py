@@ -5,6 +5,8 @@ from pymongo.errors import DuplicateKeyError
 
 from storage import DocumentStorage
 from storage.attempts import backoff
+from storage.change import put, removal, row_writes
+from storage.errors import Overtaken
 from storage.statements import Write
 from storage.transaction import transact
 from tests.support.failpoints import fail_command
@@ -34,3 +36,19 @@ async def test_a_refused_command_is_sent_again(client, db, code):
     async with fail_command(client, "bulkWrite", times=1, errorCode=code):
         await storage.set("b", {})
     assert [row.key for row in (await storage.changes()).changed] == ["a", "b"]
+
+
+@pytest.mark.parametrize("rows", [3, 120], ids=["checked one by one", "checked together"])
+@pytest.mark.parametrize("key", ["0", "1"], ids=["to be removed", "to be replaced"])
+@pytest.mark.parametrize("deleted", [False, True])
+async def test_nothing_is_written_if_one_row_changed_since_it_was_read(client, db, rows, key, deleted):
+    storage = DocumentStorage(db, "things")
+    await storage.set_many({str(n): {"n": n} for n in range(rows)})
+    first, *rest = await db.things.find(sort=[("_id", 1)]).to_list()
+    changes = [removal(first), *(put({"_id": row["_id"], "_key": row["_key"]}, row) for row in rest)]
+    await (storage.delete(key) if deleted else storage.set(key, {"n": -1}))
+    before = await db.things.find().to_list()
+    async with client.start_session() as session:
+        with pytest.raises(Overtaken):
+            await transact(db, session, row_writes("things", changes), backoff)
+    assert await db.things.find().to_list() == before

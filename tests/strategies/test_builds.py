@@ -4,13 +4,16 @@ import asyncio
 from random import Random
 
 import pytest
-from bson import ObjectId
+from bson import Decimal128, Int64, ObjectId
 from pymongo import AsyncMongoClient
 
+from materializer.daemon.committer import Committer
 from materializer.daemon.runner import Runner
 from materializer.local import ReplicaSet
+from tests.daemon.gates import gate
+from tests.daemon.samples import delivered
 from tests.planner.case import BY_CUSTOMER, COUNT, TOP, TOTAL, group, lookup_where, project, sort
-from tests.strategies.trial import assert_no_hidden_fault
+from tests.strategies.trial import assert_no_hidden_fault, sampling
 from tests.support.failpoints import failpoint
 from tests.support.harness import PATIENCE, Harness, eventually, metric
 from tests.support.oracle import aggregate, same
@@ -35,8 +38,8 @@ class Steps:
 
         async def held(runner, order):
             if not self._free:
-                self._held.put_nowait(gate := asyncio.Event())
-                await gate.wait()
+                self._held.put_nowait(turn := asyncio.Event())
+                await turn.wait()
             self.orders.append(order)
             await run(runner, order)
 
@@ -65,14 +68,14 @@ async def test_ids_of_mixed_types_are_built_in_ranges_of_two_under_writes(
     steps, daemon = Steps(monkeypatch), await harness.start(build_range=2)
     copy = await harness.declare(PIPELINES[strategy])
     for step in range(5):
-        gate = await steps.next()
+        turn = await steps.next()
         await orders.update_many({"_id": {"$in": [None, IDS[2 * step + 1], True]}}, {"$inc": {"customer": 1}})
         await orders.insert_one({"_id": -10 - step, "customer": step, "amount": 1})
         await orders.delete_one({"_id": -9 - step})
-        gate.set()
-    gate = await steps.next()
+        turn.set()
+    turn = await steps.next()
     steps.free()
-    gate.set()
+    turn.set()
     await harness.check(copy)
     assert metric(daemon, "runs_total", strategy="rerun") == 1
 
@@ -85,10 +88,10 @@ async def test_a_stopped_build_shows_progress_and_no_partial_sum_and_resumes(
     await harness.start(build_range=2, close_timeout=0.2)
     copy = await harness.declare(PIPELINES[strategy])
     whole = await aggregate(harness.db, copy.view)
-    gate = await steps.next()
+    turn = await steps.next()
     for _ in range(3):
-        gate.set()
-        gate = await steps.next()
+        turn.set()
+        turn = await steps.next()
         await copy.pull()
         assert copy.as_of is None
         assert all(any(same(row, right) for right in whole) for row in copy.rows.values())
@@ -104,6 +107,55 @@ async def test_a_stopped_build_shows_progress_and_no_partial_sum_and_resumes(
     daemon = await harness.start(build_range=2)
     await harness.check(copy)
     assert [order.since for order in steps.orders].count(None) == 1, "the build began again"
+    assert not metric(daemon, "fallbacks_total")
+
+
+NUMBERS = [3, Int64(2**40), 0.5, Decimal128("0.25")]
+
+
+@pytest.mark.parametrize("build_range", [100, 9], ids=["at once", "in ranges"])
+async def test_numbers_of_types_that_the_sample_lacked_are_added_and_taken_away(harness, db, build_range):
+    """Each field starts with one type. Customer 0 has no other, and each of the rest has one more."""
+    fields = {f"n{index}": number for index, number in enumerate(NUMBERS)}
+    strays = [{"customer": 1 + n, **dict.fromkeys(fields, value)} for n, value in enumerate([*NUMBERS, "x"])]
+    documents = [*({"customer": n, **fields} for n in range(6)), *strays] * 2
+    await db.orders.insert_many([{"_id": n, **document} for n, document in enumerate(documents)])
+    sums = {f"{name}_{kind}": {f"${kind}": f"${name}"} for name in fields for kind in ("sum", "avg")}
+    with sampling(2):
+        daemon = await harness.start(build_range=build_range)
+        copies = [
+            await harness.declare([group("$customer", it=accumulator)], name)
+            for name, accumulator in sums.items()
+        ]
+        for gone in ([], range(6, 11), range(17, 22)):
+            await db.orders.delete_many({"_id": {"$in": list(gone)}})
+            for copy in copies:
+                await harness.check(copy)
+    assert_no_hidden_fault(daemon)
+
+
+@pytest.mark.parametrize("twin", [2, 4], ids=["the next step", "the one after"])
+async def test_a_duplicate_key_is_found_in_a_step_that_was_computed_during_a_commit(harness, db, twin):
+    await db.orders.insert_many([{"_id": n, "code": 0 if n == twin else n} for n in range(7)])
+    await harness.start(max_transaction_rows=2)
+    with gate(Committer, "commit") as commit, gate(Runner, "_following", after=True) as following:
+        await harness.declare([project(_id=0, code=1)], key_fields=["code"])
+        await following.reached()
+        await commit.reached()
+    assert (await harness.until_state("view", "errored")).error_code == "duplicate_key"
+
+
+async def test_writes_to_a_step_that_was_computed_during_a_commit_are_not_lost(harness, db):
+    await db.orders.insert_many([{"_id": n, "amount": n} for n in range(7)])
+    daemon = await harness.start(max_transaction_rows=2)
+    with gate(Runner, "_following", after=True) as following:
+        copy = await harness.declare(PIPELINES["rows"])
+        await following.reached()
+        await db.orders.update_many({}, {"$inc": {"amount": 10}})
+        await db.orders.delete_one({"_id": 3})
+        await db.orders.insert_one({"_id": 2.5, "amount": 1})
+        await delivered(db)
+    await harness.check(copy)
     assert not metric(daemon, "fallbacks_total")
 
 

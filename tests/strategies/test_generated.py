@@ -6,6 +6,7 @@ import secrets
 import time
 import uuid
 from collections import Counter
+from contextlib import nullcontext
 from random import Random
 
 import pytest
@@ -16,7 +17,7 @@ from pymongo import AsyncMongoClient
 
 from tests.strategies.random_views import random_view
 from tests.strategies.random_writes import COLLECTIONS, Shapes
-from tests.strategies.trial import Trial
+from tests.strategies.trial import Trial, sampling
 from tests.support.harness import Harness
 
 LIMITS = [{"build_range": 2}, {}, {"build_range": 3, "max_transaction_rows": 5}]
@@ -44,7 +45,8 @@ async def try_out(uri, views, limits, writes, rounds):
         harness = Harness(uri, db)
         trial = Trial(harness, {name: Shapes(random) for name in COLLECTIONS}, random)
         try:
-            await trial.run(views, rounds, **limits)
+            with sampling(2) if writes % 2 else nullcontext():
+                await trial.run(views, rounds, **limits)
         finally:
             await harness.stop()
             await client.drop_database(db)

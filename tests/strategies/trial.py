@@ -2,9 +2,11 @@
 
 import asyncio
 from collections import Counter
+from unittest.mock import patch
 
 import bson
 
+from materializer.strategies import delta
 from storage.keys import canonical
 from tests.strategies.random_writes import fill, write_some
 from tests.support.harness import PATIENCE, metric
@@ -18,6 +20,11 @@ def assert_no_hidden_fault(daemon, **labels):
     """A rebuild mends what a faulty incremental run did, so right rows alone prove too little."""
     for reason in ("drift", "confirming_error"):
         assert not metric(daemon, "fallbacks_total", reason=reason, **labels), f"a rebuild for {reason}"
+
+
+def sampling(documents):
+    """Has even a small build guess the types of its summed numbers, from this many documents."""
+    return patch.multiple(delta, _WORTH_SAMPLING=0, _SAMPLE=documents)
 
 
 class Trial:
