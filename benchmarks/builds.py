@@ -6,7 +6,7 @@ from typing import Any
 
 from benchmarks import rig
 from benchmarks.freshness import forget_views
-from benchmarks.workloads import PIPELINES, Writes
+from benchmarks.workloads import PIPELINES
 from materializer import Views
 from storage import DocumentStorage
 from storage.driver import Database, Document
@@ -51,13 +51,13 @@ async def _reading(db: Database, storage: DocumentStorage, name: str, size: int)
         while await cursor.to_list(1000):
             pass
 
-    before, writes = await rig.end_of_log(storage), Writes(db, size)
-    for _ in range(10):
-        await writes.one()
+    before, ten_paid = await rig.end_of_log(storage), [4 * (n * size // 40) for n in range(10)]
+    await db.orders.update_many({"_id": {"$in": ten_paid}}, {"$inc": {"amount": 1}})
     await Views(db).wait(name)
-    after = (await storage.changes(before)).version
+    short = await storage.changes(before)
+    assert len(short.changed) == len(ten_paid)
     return {
-        "empty_page_ms": 1000 * await median_of(300, lambda: storage.changes(after)),
+        "empty_page_ms": 1000 * await median_of(300, lambda: storage.changes(short.version)),
         "short_page_ms": 1000 * await median_of(300, lambda: storage.changes(before)),
         "paging_s": await median_of(3, page_through),
         "find_s": await median_of(3, find_all),
