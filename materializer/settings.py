@@ -6,6 +6,7 @@ from pydantic import BeforeValidator, Field, SecretStr, field_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from materializer.durations import Duration, Period
+from materializer.validation import NOT_A_FLAG
 from storage import StorageError
 from storage.form import DEFAULT_PARTITION_FIELD
 from storage.log import MAX_TOMBSTONES, WRITE_LEASE, checked_partition_field
@@ -17,20 +18,14 @@ def _split(value: Any) -> Any:
     return [name.strip() for name in value.split(",") if name.strip()] if isinstance(value, str) else value
 
 
-def _not_a_flag(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError("it should be a number")
-    return value
-
-
 def _lower(value: Any) -> Any:
     return value.strip().lower() if isinstance(value, str) else value
 
 
 Text = Annotated[str, Field(min_length=1)]
 Names = Annotated[tuple[Text, ...], NoDecode, BeforeValidator(_split)]
-Count = Annotated[int, Field(ge=0, lt=2**53), BeforeValidator(_not_a_flag)]
-Size = Annotated[int, Field(gt=0, lt=2**53), BeforeValidator(_not_a_flag)]
+Count = Annotated[int, Field(ge=0, lt=2**53), NOT_A_FLAG]
+Size = Annotated[int, Field(gt=0, lt=2**53), NOT_A_FLAG]
 
 
 class Settings(BaseSettings):

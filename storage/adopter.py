@@ -14,13 +14,13 @@ from storage.attempts import committed, persist, writable_head
 from storage.driver import Document, aggregate, find
 from storage.edits import GROUP_ROWS
 from storage.errors import Forbidden
-from storage.form import is_row
+from storage.form import GENERATION, is_row
 from storage.keys import default_row_key
 from storage.log import Log
 from storage.raw_writes import LOST, REPLACED, RowEvents
-from storage.stream import RETRY_PAUSE, SNAPSHOT_TOO_OLD, is_passing, just_before
+from storage.stream import RETRY_PAUSE, SNAPSHOT_TOO_OLD, just_before, may_retry
 
-_NOT_OF_A_GENERATION = {"_gen": {"$exists": False}}
+_NOT_OF_A_GENERATION = {GENERATION: {"$exists": False}}
 
 
 class Adopter:
@@ -51,7 +51,7 @@ class Adopter:
                     await persist(self._log, attempt)
                 return
             except PyMongoError as error:
-                if not (is_passing(error) or error.timeout):
+                if not (may_retry(error) or error.timeout):
                     raise
             await asyncio.sleep(RETRY_PAUSE)
 

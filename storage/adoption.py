@@ -31,7 +31,7 @@ class Orphan(NamedTuple):
 
 def fields_to_read(log: Log) -> Document:
     has_kid = {"$ne": [{"$type": "$_kid"}, "missing"]}
-    return {"_key": 1, "_seq": 1, "_ord": 1, "_gen": 1, "_kid": has_kid, **dict.fromkeys(log.form.scope, 1)}
+    return {"_key": 1, "_seq": 1, "_ord": 1, "_kid": has_kid, **dict.fromkeys(log.form.scope, 1)}
 
 
 def key_of_id(stored_id: Any, row_key: Callable[[Any], str]) -> str:

@@ -21,7 +21,7 @@ from storage.driver import Document, bookkeeping, pause, resolved
 from storage.errors import Overtaken, StorageError, WrongPartitioning
 from storage.log import Log
 from storage.numbers import expire, refuse_if_owned
-from storage.stream import is_passing
+from storage.stream import may_retry
 from storage.transaction import Backoff, is_conflict, is_too_large
 
 T = TypeVar("T")
@@ -105,6 +105,6 @@ def _is_worth_retrying(error: Exception) -> bool:
         return False
     if isinstance(error, DuplicateKeyError):  # in an index of the user's, it is no race
         return not {"_id", "_key"}.isdisjoint((error.details or {}).get("keyPattern", ()))
-    if isinstance(error, ConnectionFailure | OperationFailure) and is_passing(error):
+    if isinstance(error, ConnectionFailure | OperationFailure) and may_retry(error):
         return True
     return is_conflict(error) or error.has_error_label("TransientTransactionError")

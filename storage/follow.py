@@ -9,7 +9,7 @@ from pymongo.errors import PyMongoError
 from storage.driver import pause
 from storage.log import Log
 from storage.pages import Page, read_page
-from storage.stream import RETRY_PAUSE, is_passing
+from storage.stream import RETRY_PAUSE, may_retry
 from storage.version import Version, parse_version
 from storage.wakeup import LogStream
 
@@ -37,7 +37,7 @@ async def read_patiently(log: Log, logs: Any, since: Version | None, limit: int,
         try:
             return await read_page(log, logs, since, limit, **options)
         except PyMongoError as error:
-            if not is_passing(error):
+            if not may_retry(error):
                 raise
         await pause(log.db, RETRY_PAUSE)
 

@@ -15,9 +15,10 @@ from storage.driver import CODEC, Document, pack_id
 from storage.keys import canonical
 
 DEFAULT_PARTITION_FIELD = "_part"
-BOOKKEEPING = frozenset({"_key", "_seq", "_ord", "_kid", "_kpf", "_json", "_gen"})
+GENERATION = "_gen"
+BOOKKEEPING = frozenset({"_key", "_seq", "_ord", "_kid", "_kpf", "_json", GENERATION})
 
-PASSED_THROUGH = BOOKKEEPING - {"_gen"}
+PASSED_THROUGH = BOOKKEEPING - {GENERATION}
 """What a pipeline over a storage can see of it. No pipeline reads generations, so a `_gen` is the row's."""
 NUMBERED = {"_ord": {"$exists": True}}
 """The rows in the unique index on `_key`. A query must repeat this to use that index."""

@@ -20,8 +20,7 @@ from pymongo.errors import DuplicateKeyError, OperationFailure
 
 from storage.driver import Database, Document, aggregate, bookkeeping, list_collections, resolved
 from storage.errors import StorageError, WrongPartitioning
-from storage.form import BOOKKEEPING, DEFAULT_PARTITION_FIELD, Form
-from storage.form import NUMBERED as NUMBERED
+from storage.form import BOOKKEEPING, DEFAULT_PARTITION_FIELD, NUMBERED, Form
 from storage.keys import canonical
 
 FORMAT = 1

@@ -9,7 +9,7 @@ from pymongo.errors import PyMongoError
 
 from storage.driver import Document, resolved
 from storage.log import LOGS, Log
-from storage.stream import RETRY_PAUSE, close_stream, is_history_lost, is_passing, open_stream, replacements
+from storage.stream import RETRY_PAUSE, close_stream, is_history_lost, may_retry, open_stream, replacements
 
 LOST, REPLACED = "lost", "replaced"
 """Beside the server's own `operationType`s: writes were missed; the collection may be another."""
@@ -55,7 +55,7 @@ class RowEvents:
                 await self._read_to_end()
                 gap, self._resume_after = REPLACED, None
             except PyMongoError as error:
-                if not (is_passing(error) or error.timeout):
+                if not (may_retry(error) or error.timeout):
                     raise
                 if is_history_lost(error):
                     gap, self._resume_after = LOST, None

@@ -59,7 +59,7 @@ def is_history_lost(error: BaseException) -> bool:
     return isinstance(error, OperationFailure) and error.code in _HISTORY_LOST
 
 
-def is_passing(error: BaseException) -> bool:
+def may_retry(error: BaseException) -> bool:
     """Whether the same read may succeed if it is tried again."""
     if isinstance(error, OperationFailure) and error.code in _NODE_CHANGED_STATE | _READ_CUT_SHORT:
         return True

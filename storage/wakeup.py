@@ -11,7 +11,7 @@ from pymongo.errors import PyMongoError
 
 from storage.driver import Document, pause, resolved
 from storage.log import LOGS, Log
-from storage.stream import RETRY_PAUSE, close_stream, is_history_lost, is_passing, open_stream, replacements
+from storage.stream import RETRY_PAUSE, close_stream, is_history_lost, may_retry, open_stream, replacements
 
 
 class LogStream:
@@ -49,7 +49,7 @@ class LogStream:
             self.doubts += 1
             self.wakes += 1
         except PyMongoError as error:
-            if not (is_passing(error) or error.timeout):
+            if not (may_retry(error) or error.timeout):
                 raise
             self.losses += is_history_lost(error)
             await self._close()

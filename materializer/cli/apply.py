@@ -9,8 +9,8 @@ from typer import Argument, BadParameter, Option
 
 from materializer.cli.connection import with_views
 from materializer.cli.options import Config, DatabaseName, DraftName, DraftSource, Json, Timeout, Uri
-from materializer.cli.output import counted, say, show_json, show_table, styled
-from materializer.cli.progress import wait_for
+from materializer.cli.output import say, show_json, show_table, styled
+from materializer.cli.progress import say_current, wait_for
 from materializer.cli.view_files import explain_each, read_files, refuse_cycles, refuse_rivals
 from materializer.client import Explanation, Views
 from materializer.files import ViewFile
@@ -120,4 +120,4 @@ async def _wait(views: Views, names: Sequence[str], timeout: float | None, quiet
     active = [name for name in names if (await views.status(name)).state != "paused"]
     for status in await wait_for(views, active, timeout):
         if not quietly:
-            say(f"{status.name} is current, with {counted(status.rows, 'row')}.")
+            say_current(status)

@@ -12,6 +12,7 @@ from materializer.client import Views
 from materializer.client.view_storage import read_record
 from materializer.errors import ViewError
 from materializer.views.definition import Definition
+from materializer.web.responses import page_body
 from storage import DocumentStorage, Page
 from storage.driver import Database
 
@@ -56,13 +57,4 @@ async def _storage_of(views: Views, db: Database, name: str) -> DocumentStorage:
 
 
 def _show(page: Page) -> None:
-    show_json(
-        {
-            "version": page.version,
-            "changed": [row._asdict() for row in page.changed],
-            "deleted": page.deleted,
-            "reset": page.reset,
-            "has_more": page.has_more,
-            "as_of": page.as_of,
-        }
-    )
+    show_json(page_body(page))

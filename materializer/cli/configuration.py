@@ -13,6 +13,7 @@ from materializer.cli.output import complain
 from materializer.errors import ConfigError, ViewError
 from materializer.literals import MAX_CHARACTERS, parse_yaml
 from materializer.settings import Settings
+from materializer.validation import problem_of
 
 _PREFIX = "MATERIALIZER_"
 _OTHER_VARIABLES = ("config", "mongod", "mongodb_version")
@@ -73,7 +74,7 @@ def _warn_of_misspelt_variables() -> None:
 
 def _explained(error: ValidationError, origins: Mapping[str, str]) -> ConfigError:
     fault = error.errors()[0]
-    problem = fault["msg"].removeprefix("Value error, ").replace("Input should", "it should").rstrip(".")
+    problem = problem_of(fault)
     if fault["type"] == "tuple_type":
         problem = "it should be a list, such as [a, b]"
     next_step = "Put it in quotes." if fault["type"] == "string_type" else "Correct it."

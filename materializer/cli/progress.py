@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
-from materializer.cli.output import complain, styled
+from materializer.cli.output import complain, counted, say, styled
 from materializer.client import Views
 from materializer.views.status import Status
 
@@ -28,6 +28,10 @@ async def wait_for(views: Views, names: Sequence[str], timeout: float | None) ->
             left = None if timeout is None else max(round(timeout - display.elapsed, 1), 0)
             statuses.append(await views.wait(name, timeout=left, on_status=display.show))
         return statuses
+
+
+def say_current(status: Status) -> None:
+    say(f"{status.name} is current, with {counted(status.rows, 'row')}.")
 
 
 class _Display:

@@ -2,8 +2,8 @@
 
 from materializer.cli.connection import with_views
 from materializer.cli.options import Config, DatabaseName, Json, Names, Timeout, Uri
-from materializer.cli.output import counted, say, show_json
-from materializer.cli.progress import wait_for
+from materializer.cli.output import show_json
+from materializer.cli.progress import say_current, wait_for
 
 
 def wait(
@@ -24,4 +24,4 @@ def wait(
         show_json([status.as_dict() for status in statuses])
         return
     for status in statuses:
-        say(f"{status.name} is current, with {counted(status.rows, 'row')}.")
+        say_current(status)

@@ -4,9 +4,9 @@ import secrets
 
 from materializer.client.view_storage import form_of
 from materializer.records import TARGETS
-from materializer.targets.generations import GENERATION
 from storage import Forbidden
 from storage.driver import Database, Document, bookkeeping, pause, resolved
+from storage.form import GENERATION
 from storage.log import Log
 from storage.ownership import disown
 from storage.writer import Family, Writer

@@ -6,10 +6,9 @@ from typing import Any, NoReturn
 
 from materializer.client.reports import read_report
 from materializer.records import TARGETS
-from materializer.targets.generations import GENERATION
 from storage import Forbidden, default_row_key
 from storage.driver import Database, Document, bookkeeping, find, resolved
-from storage.form import Form
+from storage.form import GENERATION, Form
 from storage.keys import RowKey, key_of
 from storage.query import Sort, sort_keys, within
 from storage.reader import reading_codec, several

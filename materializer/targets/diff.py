@@ -7,12 +7,13 @@ from typing import Any
 from materializer.errors import ViewError
 from materializer.feed.snapshots import Batches, id_filters, in_chunks
 from materializer.pipeline.identity import NoIdentity
+from materializer.targets.placement import hook_failed
 from materializer.targets.spool import Spool
 from materializer.targets.target import Target
 from materializer.tasks import together
 from storage.change import Change, removal
 from storage.driver import Document, pack_id
-from storage.form import PASSED_THROUGH
+from storage.form import GENERATION, PASSED_THROUGH
 from storage.keys import canonical
 
 
@@ -85,7 +86,7 @@ class Diff:
         target = self._target
         if self.members is None or self.empty or await target.count(target.documents) == self._matched:
             return
-        bookkeeping = {"$project": dict.fromkeys(["_key", "_seq", "_ord", "_gen", *target.form.scope], 1)}
+        bookkeeping = {"$project": dict.fromkeys(["_key", "_seq", "_ord", GENERATION, *target.form.scope], 1)}
         async for batch in target.scan(target.documents, bookkeeping, many=True):
             for stored in batch:
                 if self._is_displaced(stored):
@@ -163,10 +164,7 @@ class Diff:
             if not isinstance(key, str):
                 raise TypeError(f"it gave {key!r:.60}, which is no text")
         except Exception as error:
-            cause = f"`row_key` failed for {identity!r:.200}: {error!r}."
-            raise ViewError(
-                cause, "Correct it in the program that runs the daemon.", code="hook_failed"
-            ) from error
+            raise hook_failed(f"`row_key` failed for {identity!r:.200}: {error!r}.") from error
         return key, identity, row
 
     def _duplicate(self, key: str) -> Exception:

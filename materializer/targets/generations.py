@@ -10,25 +10,24 @@ import bson
 from pymongo import ReturnDocument
 
 from materializer.clock import Clock
-from materializer.errors import ViewError
 from materializer.feed.snapshots import BATCH, collect
 from materializer.planner import Plan
 from materializer.records import TARGETS
 from materializer.targets.hints import Hints
-from materializer.targets.placement import Placement
+from materializer.targets.placement import Placement, hook_failed
 from materializer.targets.spool import Entry, Spool
 from materializer.targets.target import Commit, Target
 from materializer.views.definition import Definition
 from storage.change import Change, put, row_writes
 from storage.driver import Database, Document, bookkeeping, decode_exactly, list_collections
 from storage.errors import OwnershipLost
+from storage.form import GENERATION
 from storage.log import Log, collection_uuid
 from storage.ownership import reserve
 from storage.query import stored_path
 from storage.statements import Write
 from storage.transaction import Backoff, transact
 
-GENERATION = "_gen"
 _PLAUSIBLE = range(1, 2**48)
 
 
@@ -67,7 +66,7 @@ class GenerationsTarget(Target):
         await reserve(self._log, self.view.name)
         found = await self.db[name].distinct(GENERATION, self.form.scope)
         stored = [int(number) for number in found if isinstance(number, int) and int(number) in _PLAUSIBLE]
-        anew = {"uuid": uuid, "epoch": secrets.token_hex(8), "current": 0, "building": None, "as_of": None}
+        anew = {"uuid": uuid, "epoch": secrets.token_hex(8), "current": 0, "building": None}
         await self._records.update_one({**self._mine, "uuid": {"$ne": uuid}}, {"$set": anew})
         record = await self._change({"$max": {"last": max(stored, default=0)}})
         self.epoch, self._current, self._building = record["epoch"], record["current"], record["building"]
@@ -92,7 +91,7 @@ class GenerationsTarget(Target):
         switches = self._building is not None and not one.unfinished
         fields: Document = {"building": self._building} if one.unfinished else {"building": None}
         if not one.unfinished:
-            fields |= {"as_of": one.as_of, "current": self._writing}
+            fields["current"] = self._writing
         if self._options.hints.publish and self._building is None:
             self._before = await self.by_key(
                 change.key for change in one.changes if change.old and change.key is not None
@@ -193,10 +192,7 @@ class GenerationsTarget(Target):
         try:
             return self._options.target_id(key, self.form.partition, self._writing)
         except Exception as error:
-            cause = f"`target_id` failed for the key {key!r:.200}: {error!r}."
-            raise ViewError(
-                cause, "Correct it in the program that runs the daemon.", code="hook_failed"
-            ) from error
+            raise hook_failed(f"`target_id` failed for the key {key!r:.200}: {error!r}.") from error
 
     def _value(self, stored: Document) -> Document:
         return self.form.load({name: item for name, item in stored.items() if name != GENERATION})

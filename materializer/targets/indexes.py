@@ -9,9 +9,9 @@ from pymongo.errors import OperationFailure
 from materializer.errors import ViewError
 from materializer.faults import is_passing, message_of
 from materializer.records import TARGETS
-from materializer.targets.generations import GENERATION
 from materializer.targets.target import Target
 from storage.driver import bookkeeping
+from storage.form import GENERATION
 
 _ALREADY_THERE = 85
 _NOT_FOUND = (26, 27)

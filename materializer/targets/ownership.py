@@ -11,6 +11,7 @@ from materializer.targets.placement import Placement
 from materializer.views.definition import Definition
 from storage.driver import Database, Document, bookkeeping, find, list_collections, resolved
 from storage.errors import OwnershipLost
+from storage.form import GENERATION
 from storage.log import LOGS, Log
 from storage.ownership import disown
 
@@ -115,7 +116,7 @@ async def _refuse_occupied(
 async def _was_left_by_a_view(db: Database, placement: Placement, record: Document) -> bool:
     if record["form"] == "generations":
         return not await db[placement.collection].find_one(
-            {**placement.form.scope, "_gen": {"$exists": False}}
+            {**placement.form.scope, GENERATION: {"$exists": False}}
         )
     head = await db[LOGS].find_one({"_id": Log(db, placement.collection, placement.form.partition).head_id})
     return bool(head and head["derived"])

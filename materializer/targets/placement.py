@@ -75,9 +75,9 @@ def _spelling(function: RowKey) -> list[Any]:
     return [name, code.co_code, code.co_names, constants]
 
 
+def hook_failed(cause: str) -> ViewError:
+    return ViewError(cause, "Correct it in the program that runs the daemon.", code="hook_failed")
+
+
 def _unusable(view: Definition, problem: str) -> ViewError:
-    return ViewError(
-        f"`storage_targets` failed for {view.target!r}: {problem}.",
-        "Correct it in the program that runs the daemon.",
-        code="hook_failed",
-    )
+    return hook_failed(f"`storage_targets` failed for {view.target!r}: {problem}.")

@@ -13,8 +13,8 @@ from storage.change import Change, put, removal
 from storage.commit import TALLY, Mark, commit, tally_of
 from storage.driver import Document, decode_exactly
 from storage.errors import OwnershipLost
-from storage.form import is_row
-from storage.log import NUMBERED, Log
+from storage.form import NUMBERED, is_row
+from storage.log import Log
 from storage.ownership import disown, own
 from storage.query import stored_path
 from storage.transaction import Backoff

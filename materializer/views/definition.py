@@ -9,7 +9,6 @@ from typing import Annotated, Any, Literal, Self
 import bson
 from pydantic import (
     BaseModel,
-    BeforeValidator,
     ConfigDict,
     Field,
     StrictBool,
@@ -22,19 +21,13 @@ from materializer.durations import Duration, Period
 from materializer.errors import ViewError
 from materializer.literals import parse_pipeline
 from materializer.pipeline.guard import guard, guard_collection
+from materializer.validation import NOT_A_FLAG, problem_of
 from storage import StorageError, default_row_key
 from storage.keys import canonical
 from storage.log import checked_partition, checked_partition_field, tombstones_of
 
-
-def _not_a_flag(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError("must be a number")
-    return value
-
-
 Text = Annotated[StrictStr, Field(min_length=1)]
-Count = Annotated[int, BeforeValidator(_not_a_flag), Field(ge=0)]
+Count = Annotated[int, NOT_A_FLAG, Field(ge=0)]
 
 
 class Index(BaseModel):
@@ -176,6 +169,6 @@ def _explained(error: ValidationError) -> ViewError:
         )
     if fault["type"] == "missing":
         return ViewError(f"The view has no {field!r}.", "Add it.")
-    problem = fault["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+    problem = problem_of(fault)
     next_step = "Give the view its name as `_id`." if field == "_id" else "Correct it."
     return ViewError(f"The view's field {field!r} is wrong: {problem}.", next_step)

@@ -44,7 +44,7 @@ def test_numbers_may_have_any_drivers_type(number):
         ({"debounce": -1}, "not a duration"),
         ({"timeout": 0}, "longer than 0"),
         ({"max_rows": 0}, "greater than 0"),
-        ({"max_rows": True}, "must be a number"),
+        ({"max_rows": True}, "should be a number"),
         ({"key_fields": "customer"}, "'key_fields' is wrong"),
         ({"key_fields": ["$customer"]}, "with no $"),
         ({"collation": {"strength": 2}}, "needs a locale"),
