@@ -77,11 +77,16 @@ class Runner:
         """Whether a build's next step is computed already, for an order that stays at the last cut."""
         return self._next is not None
 
+    def drop_next_step(self) -> None:
+        if self._next is not None:
+            self._next.spool.close()
+            self._next = None
+
     async def run(self, order: Order) -> None:
+        if self._next and (order.changed or not order.since == order.cut == self._next.run.as_of):
+            self.drop_next_step()
         computed, self._next = self._next, None
-        if computed is None or not order.since == order.cut == computed.run.as_of or order.changed:
-            if computed is not None:
-                computed.spool.close()
+        if computed is None:
             self._pace.moved_on()
             computed = await self._compute(order, self._lease.progress)
         run, spool, progress = computed.run, computed.spool, computed.progress

@@ -221,6 +221,7 @@ class Upkeep:
         taken, cut = self._take_backlog(runner, lease)
         began, was_building = time.monotonic(), lease.progress.build is not None
         if not await are_finished(host.db, inputs, cut):
+            runner.drop_next_step()
             self._backlog.put_back(taken)
             self._news = True
             self._schedule.hold_until(host.clock.now() + self._input_pause)

@@ -1,6 +1,6 @@
 """Reads at a cut."""
 
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -13,7 +13,7 @@ from materializer.tasks import ahead
 from storage.driver import RAW, Database, Document, decode_exactly, unpack_ids
 
 T = TypeVar("T")
-Batches = AsyncIterator[list[Document]]
+Batches = AsyncGenerator[list[Document], None]
 
 BATCH = 2000
 MANY = 200

@@ -89,12 +89,12 @@ async def adjusted(run: Run, traced: Traced) -> AsyncIterator[list[GroupChange]]
         waiting.add(left, came)
     if run.adding is not None:
         async for parts in _added(run, ledger, run.adding):
-            added = {id_of(part["group"]["_id"]): part for part in parts}
+            added = [(id_of(part["group"]["_id"]), part) for part in parts]
             if not run.adding.after:  # the first range: every group is new
-                yield [GroupChange(id_, None, part) for id_, part in added.items()]
+                yield [GroupChange(id_, None, part) for id_, part in added]
                 continue
-            entries = waiting.take(added)
-            for id_, part in added.items():
+            entries = waiting.take({id_ for id_, _ in added})
+            for id_, part in added:
                 entries[id_].came.append(part)
             yield await _applied(run, ledger, entries, await run.groups.get(entries))
     chunks = list(in_chunks(waiting.shares, len))

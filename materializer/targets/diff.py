@@ -1,6 +1,7 @@
 """Comparing a run's rows with the stored ones. Only what differs goes into the spool."""
 
 from collections import Counter
+from contextlib import aclosing
 from hashlib import blake2b
 from typing import Any
 
@@ -52,10 +53,11 @@ class Diff:
 
     async def replace(self, before: Batches, after: Batches) -> None:
         """`before` is what some documents or groups gave at the view's time; `after`, what they give now."""
-        _, first = await together(self._expect(before), anext(after, []))
-        await self.give(first)
-        async for batch in after:
-            await self.give(batch)
+        async with aclosing(before), aclosing(after):  # or a kept error would keep them reading ahead
+            _, first = await together(self._expect(before), anext(after, []))
+            await self.give(first)
+            async for batch in after:
+                await self.give(batch)
         await self._remove_missing()
 
     async def give(self, batch: list[Document]) -> None:
