@@ -20,7 +20,7 @@ from materializer.strategies import ADVANCE
 from materializer.strategies.run import Rebuild, Run, Span
 from materializer.strategies.staged import has_partial_groups, leading_order, reads_collections
 from materializer.strategies.state import GroupStore, discard_older
-from materializer.targets.diff import Diff, Members
+from materializer.targets.diff import Diff, Drift, Members
 from materializer.targets.indexes import create_indexes
 from materializer.targets.spool import Spool
 from materializer.targets.target import Target
@@ -149,6 +149,8 @@ class Runner:
             spool.close()
             if order.since is None and run.store is not None:
                 self._host.tidy(run.store.discard)
+            if isinstance(error, Drift | ViewError):  # the rows that it met may be a successor's
+                await self._lease.confirm()
             if isinstance(error, TimeoutError):
                 cause = f"A run took longer than the timeout of {timeout:g} s."
                 step = "Raise `timeout`, or see what `explain` suggests."

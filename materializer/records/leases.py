@@ -42,25 +42,32 @@ class Lease:
 
     def fence(self, progress: Progress) -> Write:
         """The write that a commit must contain. Call `committed` once it has."""
-        lost = LeaseLost(f"Lost the lease of {self.view!r}.")
         if self.revoked:
-            raise lost
+            raise self._lost
         change = {"$set": {"run": self.run + 1, "progress": progress.document()}}
-        return Write.update(LEASES, [(self._held, change)], or_else=lost)
+        return Write.update(LEASES, [(self._held, change)], or_else=self._lost)
 
     def committed(self, progress: Progress) -> None:
         self.run += 1
         self.progress = progress
+
+    async def confirm(self) -> None:
+        if await self._leases.find_one(self._held, {"_id": 1}) is None:
+            raise self._lost
 
     async def forget(self) -> None:
         """Void the progress, before what it points to is deleted."""
         still_to_clear = {"state_collection": self.progress.state_collection}
         result = await self._leases.update_one(self._held, {"$set": {"progress": still_to_clear}})
         if not result.matched_count:
-            raise LeaseLost(f"Lost the lease of {self.view!r}.")
+            raise self._lost
 
     async def delete(self) -> None:
         await self._leases.delete_one({"_id": self.view, "term": self.term})
+
+    @property
+    def _lost(self) -> LeaseLost:
+        return LeaseLost(f"Lost the lease of {self.view!r}.")
 
     @property
     def _held(self) -> Document:

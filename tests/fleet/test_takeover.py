@@ -103,6 +103,30 @@ async def test_a_paused_daemon_loses_its_view_commits_nothing_and_rejoins(
     await harness.check(copy)
 
 
+@pytest.mark.parametrize("write", ["delete", "insert"])
+async def test_a_paused_daemon_does_not_take_its_successors_rows_for_a_fault(
+    harness, client, db, daemons, orders, write
+):
+    """When it wakes, the row that it was about to remove is gone, or the one to add is there."""
+    copy = await harness.declare(ROWS)
+    zombie = await daemons.start(app_name="victim", lease=LEASE)
+    await harness.check(copy)
+    blocked = {"blockConnection": True, "blockTimeMS": 1000, "namespace": orders.full_name}
+    async with fail_command(client, "aggregate", times=1, app_name="victim", **blocked) as reading:
+        await (orders.delete_one({"_id": 4}) if write == "delete" else orders.insert_one({"amount": 1}))
+        await reading.entered()
+        zombie.pause()
+    await harness.until_state("view", "unserved")
+    successor = await harness.start(lease=600)
+    await harness.check(copy)
+    await successor.close()
+    zombie.resume()
+    assert await shared_out(harness, [1]) == {"view": zombie.id}
+    await orders.delete_one({"_id": 5})
+    await harness.check(copy)
+    assert "drift" not in zombie.log and "confirming_error" not in zombie.log
+
+
 async def test_a_rebuild_by_a_paused_daemon_resets_no_reader(harness, client, db, daemons, orders):
     """1. A is paused as it begins a rebuild. 2. B takes over and commits. 3. A finds rows it never wrote."""
     copy = await harness.declare(TOTALS)
