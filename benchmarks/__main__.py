@@ -10,7 +10,7 @@ from pathlib import Path
 
 from pymongo import AsyncMongoClient
 
-from benchmarks import builds, fleet, freshness, load, memory, report, workloads
+from benchmarks import builds, fleet, freshness, load, memory, report, rig, workloads
 from materializer.local import ReplicaSet
 from storage.driver import Document
 
@@ -56,8 +56,10 @@ def main() -> None:
     arguments = parser.parse_args()
     arguments.output.mkdir(parents=True, exist_ok=True)
 
+    stolen = rig.stolen_shares()
+
     def done(what: str, results: Document) -> None:
-        print(f"measured {what}", file=sys.stderr)
+        print(f"measured {what}; {next(stolen):.1%} of the processors' time was stolen", file=sys.stderr)
         (arguments.output / "results.json").write_text(json.dumps(results, indent=1))
 
     with ReplicaSet(parameters={"enableTestCommands": True}, options=["--wiredTigerCacheSizeGB=4"]) as server:

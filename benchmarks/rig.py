@@ -134,5 +134,20 @@ async def reader_latencies(
         return await latencies(write, changed_row)
 
 
+def stolen_shares() -> Iterator[float]:
+    """How much of the time since the last item the host of a virtual machine gave to others."""
+
+    def ticks() -> list[int]:
+        return [int(count) for count in Path("/proc/stat").read_text().split()[1:9]]
+
+    def shares(before: list[int]) -> Iterator[float]:
+        while True:
+            now = ticks()
+            yield (now[-1] - before[-1]) / max(sum(now) - sum(before), 1)
+            before = now
+
+    return shares(ticks())
+
+
 def milliseconds(seconds: Sequence[float], percentile: int = 50) -> float:
     return 1000 * statistics.quantiles(seconds, n=100, method="inclusive")[percentile - 1]
