@@ -6,5 +6,4 @@ from materializer.strategies.run import Run
 
 async def advance(run: Run) -> None:
     pipeline = bind_clock(run.plan.pipeline, run.as_of) if run.plan.periodic else run.plan.pipeline
-    async for batch in run.source(run.now, pipeline):
-        await run.diff.give(batch)
+    await run.diff.give_all(run.source(run.now, pipeline))

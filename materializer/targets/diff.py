@@ -61,11 +61,32 @@ class Diff:
         await self._remove_missing()
 
     async def give(self, batch: list[Document]) -> None:
+        documents = self._documents(batch)
+        await self._compare(documents, await self._stored(documents))
+
+    async def give_all(self, batches: Batches) -> None:
+        """The server looks up the rows of one batch while the batch before is compared."""
+        waiting: tuple[list[Document], dict[str, Document]] | None = None
+        async with aclosing(batches):
+            async for batch in batches:
+                documents = self._documents(batch)
+                if waiting is None:
+                    stored = await self._stored(documents)
+                else:
+                    stored, _ = await together(self._stored(documents), self._compare(*waiting))
+                waiting = documents, stored
+        if waiting is not None:
+            await self._compare(*waiting)
+
+    def _documents(self, batch: list[Document]) -> list[Document]:
+        document = self._target.document
+        return [document(key, identity, row) for key, identity, row in map(self._identified, batch)]
+
+    async def _stored(self, documents: list[Document]) -> dict[str, Document]:
+        return {} if self.empty else await self._target.by_key(document["_key"] for document in documents)
+
+    async def _compare(self, documents: list[Document], stored: dict[str, Document]) -> None:
         target, members = self._target, self.members
-        documents = [
-            target.document(key, identity, row) for key, identity, row in map(self._identified, batch)
-        ]
-        stored = {} if self.empty else await target.by_key(document["_key"] for document in documents)
         if members is not None and not self.empty:
             await self._make_room(documents, stored)
         for document in documents:

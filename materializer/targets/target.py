@@ -13,7 +13,7 @@ from materializer.targets.placement import Placement
 from materializer.targets.spool import Entry, Spool
 from materializer.views.definition import Definition
 from storage.change import Change
-from storage.driver import Database, Document
+from storage.driver import Database, Document, bookkeeping, decode_exactly
 from storage.statements import Write
 from storage.transaction import Backoff
 
@@ -118,9 +118,16 @@ class Target(ABC):
     async def by_key(self, keys: Iterable[str]) -> dict[str, Document]:
         found: dict[str, Document] = {}
         for chunk in in_chunks(keys, len):
-            async for batch in self.scan({**self.rows, "_key": {"$in": chunk}}, many=len(chunk) > MANY):
+            query = {**self.rows, "_key": {"$in": chunk}}
+            async for batch in self._at_once(query, len(chunk)) if len(chunk) > MANY else self.scan(query):
                 found.update((stored["_key"], stored) for stored in batch if self.is_row(stored))
         return found
+
+    async def _at_once(self, query: Document, expected: int) -> Batches:
+        """A raw `find` has its documents in the first reply, where a raw `aggregate` needs a second."""
+        rows = bookkeeping(self.db, self.placement.collection)
+        async for data in rows.find_raw_batches(query, batch_size=expected + 1):
+            yield decode_exactly(data)
 
     def scan(self, query: Document, *stages: Document, many: bool = False) -> Batches:
         pipeline = [{"$match": query}, *stages]
