@@ -27,8 +27,9 @@ def plot(freshness: Document, path: Path) -> None:
     for offset, (field, (label, colour)) in enumerate(series.items()):
         bars = [(n + 0.21 * (offset - 1.5), w[field]) for n, w in enumerate(workloads.values()) if field in w]
         drawn = axes.bar(*zip(*bars, strict=True), width=0.2, label=label.replace("$", r"\$"), color=colour)
-        axes.bar_label(drawn, fmt=_number, fontsize=7)
+        axes.bar_label(drawn, fmt=_number, fontsize=8, rotation=90, padding=2)
     axes.set(yscale="log", ylabel="milliseconds", title=f"Until one write shows, over {int(size):,} orders")
+    axes.margins(y=0.22)
     axes.set_xticks(range(len(workloads)), [name.replace("_", " ") for name in workloads])
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside lower center", ncols=len(series), frameon=False)
