@@ -9,6 +9,7 @@ from pymongo import AsyncMongoClient
 
 from materializer.daemon.committer import Committer
 from materializer.daemon.runner import Runner
+from materializer.feed.snapshots import BATCH
 from materializer.local import ReplicaSet
 from tests.daemon.gates import gate
 from tests.daemon.samples import delivered
@@ -157,6 +158,18 @@ async def test_writes_to_a_step_that_was_computed_during_a_commit_are_not_lost(h
         await delivered(db)
     await harness.check(copy)
     assert not metric(daemon, "fallbacks_total")
+
+
+async def test_a_rerun_of_several_batches_writes_what_differs_and_finds_duplicates_across_them(harness, db):
+    ids = [0, BATCH, 2 * BATCH]
+    await db.orders.insert_many([{"_id": n, "code": n, "amount": 0} for n in range(2 * BATCH + 9)])
+    await harness.start()
+    copy = await harness.declare([project(_id=0)], key_fields=["code"], mode="rerun", min_interval=0)
+    await harness.check(copy)
+    await db.orders.update_many({"_id": {"$in": ids}}, {"$inc": {"amount": 1}})
+    assert sorted(row.value["code"] for page in await harness.check(copy) for row in page.changed) == ids
+    await db.orders.update_one({"_id": ids[-1]}, {"$set": {"code": 0}})
+    assert (await harness.until_state("view", "errored")).error_code == "duplicate_key"
 
 
 async def test_a_build_under_writes_outlasts_a_snapshot_window_of_five_seconds():
