@@ -56,10 +56,12 @@ def main() -> None:
     arguments = parser.parse_args()
     arguments.output.mkdir(parents=True, exist_ok=True)
 
-    stolen = rig.stolen_shares()
+    ticks = [rig.processor_ticks()]
 
     def done(what: str, results: Document) -> None:
-        print(f"measured {what}; {next(stolen):.1%} of the processors' time was stolen", file=sys.stderr)
+        ticks.append(rig.processor_ticks())
+        stolen, total = (now - before for before, now in zip(*ticks[-2:], strict=True))
+        print(f"measured {what}; {stolen / total:.1%} of the processors' time was stolen", file=sys.stderr)
         (arguments.output / "results.json").write_text(json.dumps(results, indent=1))
 
     with ReplicaSet(parameters={"enableTestCommands": True}, options=["--wiredTigerCacheSizeGB=4"]) as server:

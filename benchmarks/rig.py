@@ -134,19 +134,10 @@ async def reader_latencies(
         return await latencies(write, changed_row)
 
 
-def stolen_shares() -> Iterator[float]:
-    """How much of the time since the last item the host of a virtual machine gave to others."""
-
-    def ticks() -> list[int]:
-        return [int(count) for count in Path("/proc/stat").read_text().split()[1:9]]
-
-    def shares(before: list[int]) -> Iterator[float]:
-        while True:
-            now = ticks()
-            yield (now[-1] - before[-1]) / max(sum(now) - sum(before), 1)
-            before = now
-
-    return shares(ticks())
+def processor_ticks() -> tuple[int, int]:
+    """Since boot: those that the host of a virtual machine gave to others, and all."""
+    ticks = [int(count) for count in Path("/proc/stat").read_text().split()[1:9]]
+    return ticks[-1], sum(ticks)
 
 
 def milliseconds(seconds: Sequence[float], percentile: int = 50) -> float:
