@@ -3,16 +3,19 @@
 from bisect import bisect_right
 from dataclasses import dataclass, field
 from hashlib import blake2b
+from operator import itemgetter
 from typing import Any, Generic, NamedTuple
 
 import bson
 from bson import Timestamp
 
 from storage.log import LOGS, Log, LogState
-from storage.reading.size import PageSize, Sized
+from storage.reading.size import WITH_SIZE, PageSize
 from storage.reading.version import Version
 from storage.server.driver import CODEC, Document, aggregate, resolved
 from storage.values.model import V
+
+_number = itemgetter("_seq")
 
 
 class Row(NamedTuple, Generic[V]):
@@ -116,13 +119,14 @@ def _decoded(log: Log, logs: Any, entries: list[Document]) -> tuple[list[Row[Any
 
 async def _snapshot(
     log: Log, logs: Any, since: Version | None, size: PageSize, values: bool, after: Timestamp | None = None
-) -> tuple[LogState, list[Sized]]:
+) -> tuple[LogState, list[Document]]:
     """The bookkeeping, the next rows and the next tombstones, as of one moment."""
 
     def first(collection: str, query: Document) -> Document:
         keys = {"$project": {"_id": 0, "_key": 1, "_seq": 1, "_ord": 1}}
         stages: list[Document] = [{"$sort": {"_seq": 1}}, {"$limit": size.limit + 1}]
         stages += [] if values and collection == log.collection else [keys]
+        stages += [WITH_SIZE] if collection == log.collection else []
         return {"$unionWith": {"coll": collection, "pipeline": [{"$match": query}, *stages]}}
 
     pipeline = [{"$match": log.documents}]
@@ -131,8 +135,8 @@ async def _snapshot(
     pipeline.append(first(log.collection, log.form.rows(seq={"$gt": since.position if since else 0})))
     concern = {"level": "snapshot", **({"afterClusterTime": after} if after else {})}
     found = await size.fetch(logs, pipeline, readConcern=concern)
-    entries = [each for each in found if "_seq" in each[0]]
-    return LogState.of(document for document, _ in found if "_seq" not in document), entries
+    entries = [each for each in found if "_seq" in each]
+    return LogState.of(document for document in found if "_seq" not in document), entries
 
 
 async def _empty_since(log: Log, logs: Any) -> Timestamp | None:
@@ -145,11 +149,6 @@ async def _empty_since(log: Log, logs: Any) -> Timestamp | None:
         log.head_id not in found and head and mark and head["derived"] and head["epoch"] == mark["epoch"]
     )
     return mark.get("built") if mark and is_known else None
-
-
-def _number(entry: Sized) -> int:
-    number: int = entry[0]["_seq"]
-    return number
 
 
 def _may_be_stale(state: LogState, since: Version) -> bool:
@@ -167,7 +166,7 @@ async def _present(log: Log) -> Timestamp:
     return time
 
 
-def _has_no_gap(state: LogState, since: Version, entries: list[Sized], limit: int) -> bool:
+def _has_no_gap(state: LogState, since: Version, entries: list[Document], limit: int) -> bool:
     """Whether a view's page has every number in its range, which shows that no write was lost in a drop."""
     head = state.head
     if head is None or head["owner"] is None or since.epoch != head["epoch"]:
