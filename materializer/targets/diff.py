@@ -66,15 +66,14 @@ class Diff:
             else:
                 self._contents.add((content_of(row), row, self.given), len(row))
 
-    def show(self, documents: Iterable[bytes]) -> None:
-        for document in documents:
-            (target, prefix), stored = self._holding(document), raw.loosely(document)
+    def show(self, documents: Sequence[bytes]) -> None:
+        add, has_partitions = self._both.add, self._naming.has_partitions
+        for document, stored in zip(documents, raw.all_loosely(documents), strict=True):
+            target, prefix = self._holding(document) if has_partitions else (self._target, "")
             if target.is_row(stored):
-                self._both.add(
-                    (prefix + plain_key(stored["_key"]), 0, (stored["_key"],), document), len(document)
-                )
+                add((prefix + plain_key(stored["_key"]), 0, (stored["_key"],), document), len(document))
             else:  # it can be replaced where it is, so that a plain `find` never misses it
-                self._both.add((prefix + (target.key_of_id(document) or ""), 0, (), document), len(document))
+                add((prefix + (target.key_of_id(document) or ""), 0, (), document), len(document))
 
     async def compare(self) -> None:
         for _, same in groupby(self._contents, itemgetter(0)):
@@ -106,16 +105,16 @@ class Diff:
 
     def _settled_simply(self, key: str, sides: list[Any]) -> bool:
         """Settle what nearly every key has: one row of the result, and at most its own stored row."""
-        *stored, (_, place, identity, value) = sides
-        if not place or len(stored) > 1 or (stored and stored[0][1]):
+        (_, place, identity, value), stored = sides[-1], sides[0] if len(sides) > 1 else None
+        if not place or len(sides) > 2 or (stored and stored[1]):
             return False
         target, prefix, key = self._target.at(key)
-        stored_id, old = target.stored_id(key, identity), stored[0][3] if stored else None
+        stored_id, old = target.stored_id(key, identity), stored and stored[3]
         change = target.change(key, target.document(key, stored_id, value), old, renumber=self._renumber)
-        if change and old:
+        if change and stored:
             # Where the `_id` is made of the key, the stored row may be that of another identity.
             is_same_identity = self._stays is None or stored_id == identity
-            if not (change.in_place and stored[0][2] == (key,) and is_same_identity):
+            if not (change.in_place and stored[2] == (key,) and is_same_identity):
                 return False
         if change:
             self._add(change, prefix, place)

@@ -7,7 +7,8 @@ A *tagged* value is its type byte followed by its bytes. A *wrapped* value is th
 """
 
 import struct
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import bson
@@ -152,13 +153,27 @@ def canonical(wrapped: bytes) -> bytes:
 
 def loosely(data: bytes) -> Document:
     """Decode any document that the server holds, to look inside it. Encoding it may give other bytes."""
-    if b"$ref\0" in data:  # would become a DBRef, which puts its fields in another order
+    if _may_have_a_dbref(data):
         return _field_by_field(data)
     try:
         decoded: Document = bson.decode(data, LENIENT)
     except InvalidBSON:
         return _field_by_field(data)
     return decoded
+
+
+def all_loosely(documents: Sequence[bytes]) -> list[Document]:
+    """As `loosely` for each, but faster."""
+    data = b"".join(documents)
+    with suppress(InvalidBSON):
+        if not _may_have_a_dbref(data):
+            return bson.decode_all(data, LENIENT)
+    return list(map(loosely, documents))
+
+
+def _may_have_a_dbref(data: bytes) -> bool:
+    """The driver puts the fields of a DBRef in another order. `find` is faster than `in`."""
+    return data.find(b"$ref\0") >= 0
 
 
 def _end(data: bytes, kind: int, start: int) -> int:

@@ -26,6 +26,14 @@ def test_a_document_is_taken_apart_and_put_together():
     assert all(raw.unwrap(raw.wrap(value)) == value for value in EVERY.values())
 
 
+def test_decoding_many_documents_at_once_gives_what_decoding_each_gives():
+    reference = raw.nested({b"other": raw.tagged(1), b"$id": raw.tagged(2), b"$ref": raw.tagged("orders")})
+    short_uuid = b"\x05\x01\0\0\0\x04x"  # the server takes it, and the driver does not
+    for value in (*EVERY.values(), NOT_UTF8, reference, short_uuid):
+        documents = [raw.wrap(raw.tagged(1)), raw.wrap(value)]
+        assert repr(raw.all_loosely(documents)) == repr(list(map(raw.loosely, documents)))
+
+
 async def test_values_have_one_canonical_form_exactly_when_the_server_holds_them_equal(db):
     numbers = [0, -0.0, 8, 8.0, 2**53, float(2**53), 0.1, -float("nan"), Int64(-7)]
     decimals = map(Decimal128, ["-0", "8.0", "1.1", "1.5", "0.1", "NaN", "Infinity", "1E+400"])
