@@ -17,9 +17,11 @@ from pymongo.errors import NetworkTimeout, PyMongoError
 from pymongo.read_concern import ReadConcern
 
 from materializer.records import DAEMONS, LEASES, NUDGE, REQUESTS, TABLES, TARGETS, TICKS, VIEWS
+from materializer.tasks import cancel
 from storage.log import LOGS
 from storage.server.driver import CODEC, RAW, Database, Document
 from storage.server.faults import message_of
+from storage.values import raw
 
 log = structlog.get_logger()
 
@@ -38,6 +40,8 @@ _SYMBOL_ID = b"\x0ek\0"
 """The driver decodes a symbol as a text."""
 _ROOMY = 250_000
 """A reply of more bytes than this may have ended because the next event did not fit in its 16 MB."""
+_OF_A_BACKLOG = 100_000
+"""A reply of more bytes than this suggests that more events are waiting."""
 _CURSOR = "$cmd.aggregate"
 _AWAIT_MS = 5000
 _SHARDED_AWAIT_MS = 100
@@ -165,30 +169,42 @@ class _OfOneOplog(Stream):
         self._db = db
         self._session = db.client.start_session(causal_consistency=False)
         self._id = Int64(0)
-        self._first: Reply | None = None
+        self._first: Any = None
+        self._following: asyncio.Task[Any] | None = None
+        """In a backlog, the server prepares the next reply while the daemon goes through the last."""
 
     async def begin(self, pipeline: list[Document]) -> None:
-        command = {"aggregate": 1, "pipeline": pipeline, "cursor": {"batchSize": BATCH}}
-        self._first = await self._ask(command, "firstBatch")
+        self._first = await self._ask({"aggregate": 1, "pipeline": pipeline, "cursor": {"batchSize": BATCH}})
 
     @property
     def ended(self) -> bool:
-        return not self._id and self._first is None
+        return not self._id and self._first is None and self._following is None
 
     async def _reply(self) -> Reply:
         first, self._first = self._first, None
-        more = {"getMore": self._id, "collection": _CURSOR, "batchSize": BATCH, "maxTimeMS": _AWAIT_MS}
-        return await self._ask(more, "nextBatch") if first is None else first
-
-    async def _ask(self, command: Document, batch: str) -> Reply:
-        reply = await self._db.command(command, session=self._session, codec_options=_EVENTS)
-        data, (reply, events) = reply.raw, _decoded(reply, batch)
-        self._id = Int64(reply["cursor"]["id"])
-        may_be_full = len(events) >= BATCH or len(data) > _ROOMY
+        reply = await (self._following or self._more()) if first is None else first
+        self._following, size = None, len(reply.raw)
+        if self._id and size > _OF_A_BACKLOG:
+            self._following = asyncio.create_task(self._more())
+            await asyncio.sleep(0)  # so that the request is sent before decoding takes the processor
+        reply, events = _decoded(reply, "nextBatch" if first is None else "firstBatch")
+        may_be_full = len(events) >= BATCH or size > _ROOMY
         return Reply(events, may_be_full, reply.get("$clusterTime", {}).get("clusterTime"))
+
+    async def _more(self) -> Any:
+        return await self._ask(
+            {"getMore": self._id, "collection": _CURSOR, "batchSize": BATCH, "maxTimeMS": _AWAIT_MS}
+        )
+
+    async def _ask(self, command: Document) -> Any:
+        reply = await self._db.command(command, session=self._session, codec_options=_EVENTS)
+        cursor = raw.fields(raw.fields(bytes(reply.raw))[b"cursor"][1:])
+        self._id = Int64(int.from_bytes(cursor[b"id"][1:], "little", signed=True))
+        return reply
 
     async def _close(self) -> None:
         try:
+            await cancel([self._following] if self._following else [])
             if self._id:
                 await self._db.command("killCursors", _CURSOR, cursors=[self._id], session=self._session)
         finally:

@@ -3,15 +3,17 @@
 import asyncio
 from contextlib import asynccontextmanager
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from materializer.feed.feed import Feed
-from materializer.feed.stream import Filter
+from materializer.feed.stream import BATCH, Filter
 from materializer.feed.touched import Touched
 from materializer.tasks import cancel
 from materializer.troubles import Troubles
 from storage.values import raw
+from tests.support.failpoints import fail_command
 
 ODD_IDS = [
     b"\x02\x03\0\0\0\xff\xfe\0",  # not UTF-8
@@ -51,6 +53,31 @@ async def test_ids_arrive_as_the_bytes_that_were_written(db):
             await db.command("insert", "orders", documents=[raw.sendable(raw.document({b"_id": tagged}))])
     found = [cut.written["orders"].ids() for cut in cuts if cut.written]
     assert set().union(*found) == set(map(raw.wrap, ODD_IDS))
+
+
+@pytest.mark.parametrize("failing_reply", [1, 2])
+async def test_a_backlog_loses_nothing_when_a_reply_that_was_asked_for_early_fails(db, client, failing_reply):
+    count, cuts = 4 * BATCH, []
+
+    async def deliver(cut):
+        cuts.append(cut)
+
+    await db.orders.insert_many({"_id": number} for number in range(count))
+    wanted = Filter("test", (), sources=frozenset(["orders"]))
+    feed = Feed(db, wanted, deliver, Troubles(), sharded=False, max_ids=1, period=60)
+    await feed.start()
+    await db.orders.update_many({}, {"$set": {"amount": 1}})
+    tasks = []
+    try:
+        async with fail_command(client, "getMore", skip=failing_reply - 1, errorCode=43) as failing:
+            tasks = [asyncio.create_task(duty()) for duty in (feed.follow, feed.keep_ticking)]
+            await failing.entered()
+        await feed.fresh_cut()
+    finally:
+        await cancel(tasks)
+    assert feed.reconnects > 0 and not any(cut.gap for cut in cuts)
+    found = set().union(*(cut.written["orders"].ids() for cut in cuts if cut.written))
+    assert found == {raw.wrap(raw.tagged(number)) for number in range(count)}
 
 
 async def test_changes_to_indexes_are_told(db, orders):
