@@ -144,7 +144,7 @@ class Materializer:
     async def _assemble(self) -> Coordinator:
         settings = self.settings
         control = await self._connect(maxPoolSize=_CONTROL_CONNECTIONS, socketTimeoutMS=_CONTROL_TIMEOUT_MS)
-        db = await self._connect(maxPoolSize=2 * settings.concurrency + OPENING)
+        db = await self._connect(maxPoolSize=3 * settings.concurrency + OPENING)
         server = await inspect_server(control)
         slots = Slots(
             [db.client.start_session(causal_consistency=False) for _ in range(settings.concurrency)]

@@ -20,7 +20,8 @@ _KEY_BYTES = 8 * 2**20
 class Dirty:
     """Of one node. A *pass* over its ranges starts where it stands, so that no new one can starve the end."""
 
-    keys: set[bytes] = field(default_factory=set)
+    keys: dict[bytes, None] = field(default_factory=dict)
+    """In the order in which they were marked. A scan marks neighbours in the `_id` index together."""
     ranges: list[KeyRange] = field(default_factory=list)
     done: int = 0
     total: int = 0
@@ -38,7 +39,8 @@ class Dirty:
 
     def retire(self, selection: Selection, size: int) -> None:
         if isinstance(selection, Keys):
-            self.keys.difference_update(selection.keys)
+            for key in selection.keys:
+                self.keys.pop(key, None)
         elif selection.through == self.ranges[0].through:
             self.ranges = self.ranges[1:]
         else:
@@ -47,7 +49,7 @@ class Dirty:
 
     def add_everything(self) -> None:
         here = self.ranges[0].after if self.ranges else None
-        self.keys, self.done = set(), 0
+        self.keys, self.done = {}, 0
         self.ranges = [KeyRange(here), KeyRange(None, here)] if here else [EVERY_KEY]
 
 
@@ -118,7 +120,7 @@ class Checkpoint:
             dirty.ranges = [EVERY_KEY if dirty.ranges else dirtied]
             return None
         if not isinstance(dirtied, Everything):
-            dirty.keys.update(dirtied)
+            dirty.keys.update(dict.fromkeys(dirtied))
             if (
                 len(dirty.keys) <= max_keys
                 and sum(sum(map(len, each.keys)) for each in self.dirty) <= _KEY_BYTES
@@ -131,7 +133,7 @@ class Checkpoint:
         return dirtied
 
     def copy(self) -> Self:
-        return replace(self, dirty=[replace(dirty, keys=set(dirty.keys)) for dirty in self.dirty])
+        return replace(self, dirty=[replace(dirty, keys=dict(dirty.keys)) for dirty in self.dirty])
 
     def document(self) -> Document:
         dirty = [
@@ -144,7 +146,7 @@ class Checkpoint:
     def of(cls, document: Document) -> Self:
         dirty = [
             Dirty(
-                set(raw.split(each["keys"])),
+                dict.fromkeys(raw.split(each["keys"])),
                 [KeyRange(*ends) for ends in each["ranges"]],
                 each["done"],
                 each["total"],

@@ -15,12 +15,12 @@ from more_itertools import constrained_batches
 from materializer.engine.context import StepContext, chunks_of
 from materializer.engine.pace import Pace
 from materializer.engine.signals import Refused, StepTooLarge
-from materializer.engine.tables import LARGEST_DOCUMENT, id_of, too_large
+from materializer.engine.tables import LARGEST_DOCUMENT, too_large
 from materializer.feed.snapshots import MANY, Batches, collect
 from materializer.operators.base.node import Edge
-from materializer.operators.base.operator import Dirtied, Entry, Head
-from materializer.operators.base.queries import KeyRange, Keys, Query, Selection, Table
-from materializer.tasks import together
+from materializer.operators.base.operator import Dirtied, Entry, Head, documents_in
+from materializer.operators.base.queries import KeyRange, Keys, Query, Selection, Table, id_of
+from materializer.tasks import ahead, together
 from storage.values import raw
 
 _AT_ONCE = 2000
@@ -64,16 +64,25 @@ class Passing:
         return None
 
     async def through_past(self, keys: Keys, before: Timestamp, built: KeyRange) -> None:
-        """This must be done exactly once, so it commits together with the checkpoint that says so."""
+        """This must be done exactly once, so it commits together with the checkpoint that says so.
+
+        It can read ahead, because an inlet with no table is fed by a plain scan, which reads no table.
+        """
         stages = [*built.of_documents(), *(self.edge.for_many if len(keys.keys) > MANY else self.edge.stages)]
         then = replace(self.step, snapshot=before, as_of=before)
-        for chunk in chunks_of(keys):
-            left, came = await together(
+
+        async def read(chunk: Selection) -> tuple[list[bytes], list[bytes]]:
+            return await together(
                 *(collect(at.output(self.head, [chunk], stages)) for at in (then, self.step))
             )
-            same = Counter(left) & Counter(came)
-            await self._absorb(*(self._entries((Counter(side) - same).elements()) for side in (left, came)))
-            self._refuse_if_too_large(len(keys.keys))
+
+        async with aclosing(ahead(await read(chunk) for chunk in chunks_of(keys))) as answers:
+            async for left, came in answers:
+                same = Counter(left) & Counter(came)
+                await self._absorb(
+                    *(self._entries((Counter(side) - same).elements()) for side in (left, came))
+                )
+                self._refuse_if_too_large(len(keys.keys))
 
     async def add_range(self, selection: KeyRange, size: int, *, is_loading: bool) -> None:
         """As `through_past`, for keys with no last output. Tables being loaded can take any number."""
@@ -85,11 +94,9 @@ class Passing:
                 self._refuse_if_too_large(size)
 
     def _entries(self, documents: Iterable[bytes]) -> list[Entry]:
-        """Of an inlet with no table. A combined entry was counted as one document, and stands for `n`."""
+        """Of an inlet with no table. Each was counted as one document, though it may stand for more."""
         entries, costs = list(map(raw.fields, documents)), self.step.costs
-        costs.documents[costs.node] += sum(
-            int.from_bytes(e[b"n"][1:], "little") - 1 for e in entries if b"n" in e
-        )
+        costs.documents[costs.node] += sum(map(documents_in, entries)) - len(entries)
         return entries
 
     def _entry(self, document: bytes, places: Counter[bytes]) -> Entry:

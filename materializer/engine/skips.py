@@ -18,11 +18,10 @@ from materializer.engine.context import StepContext, chunks_of
 from materializer.engine.sieve import BadKey, Sieve
 from materializer.engine.signals import BadData
 from materializer.engine.stopping import partitions_of, prefix_in
-from materializer.engine.tables import id_of
 from materializer.errors import ViewError
 from materializer.operators.base.node import Edge, Node
 from materializer.operators.base.operator import Subject
-from materializer.operators.base.queries import Keys, Query, Selection
+from materializer.operators.base.queries import Keys, Query, Selection, id_of
 from materializer.plan import FAILURES, Plan
 from materializer.plan.order import without_sorts
 from materializer.targets.naming import partition_in

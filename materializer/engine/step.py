@@ -245,7 +245,7 @@ class Step:
         stopped, dirty = self._checkpoint.stopped, self.after.dirty[-1]
         self._target.stopped = {*stopped, *self._released}
         if stopped:
-            dirty.keys = {key for key in dirty.keys if prefix_in(key) not in stopped}
+            dirty.keys = {key: None for key in dirty.keys if prefix_in(key) not in stopped}
 
     async def _compare(
         self, attempt: Attempt, dirty: Dirty, is_empty: bool, suspects: Sequence[bytes], sifted: Sifted

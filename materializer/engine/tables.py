@@ -17,7 +17,7 @@ from pymongo.errors import DocumentTooLarge
 from materializer.batching import in_chunks
 from materializer.operators.base.draft import LATER_ENTRIES
 from materializer.operators.base.operator import Overlay
-from materializer.operators.base.queries import Table
+from materializer.operators.base.queries import Table, id_of
 from materializer.plan import Plan
 from materializer.records import FORMAT, LEASES, TABLES
 from storage.errors import Overtaken
@@ -150,11 +150,6 @@ class Tables:
 
 def too_large(size: int) -> DocumentTooLarge:
     return DocumentTooLarge(f"a document of {size:,} bytes is too large to be stored")
-
-
-def id_of(document: bytes) -> bytes:
-    """Of a document of a table, whose first field is an `_id` that is a document."""
-    return document[9 : 9 + int.from_bytes(document[9:13], "little")]
 
 
 def table_name(prefix: str, alias: str) -> str:

@@ -48,7 +48,7 @@ class Scan(Head):
         bound = len(ids) * _CHEAPER_SHARE
         if len(ids) >= _WORTH_COMPARING and await self.size(step, bound) < bound:
             return Everything("cheaper")
-        return await self._keys(step, ids)
+        return await self._keys(step, sorted(ids, key=_place_in_index))
 
     async def read(self, step: Step, selection: Selection) -> Queries:
         yield Query(self.collection, selection.of_documents(), is_exact=True)
@@ -152,6 +152,13 @@ def scan_output(draft: Draft, reads: frozenset[str] | None) -> None:
 
 async def changed_entries(step: Step, left: Sequence[Entry], came: Sequence[Entry]) -> Dirtied:
     return [raw.wrap(entry[b"_id"]) for entry in (*left, *came)]
+
+
+def _place_in_index(id_: bytes) -> bytes:
+    """Roughly. The server reads neighbours in half the time that it takes for scattered documents."""
+    if id_[4] in (raw.INT, raw.LONG, raw.DATE):
+        return id_[-2:6:-1]
+    return id_[11:] if id_[4] == raw.TEXT else id_
 
 
 def _id_of(key: bytes) -> bytes:

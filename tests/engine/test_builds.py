@@ -215,6 +215,20 @@ async def write_for_ever(orders):
         await asyncio.sleep(0.25)
 
 
+async def test_keys_that_the_server_combines_stay_apart_where_only_some_are_missing(harness, daemon):
+    values = [{}, {"k": None}, {"k": []}, {"k": [None]}, {"k": {}}, {"k": {"a": None}}, {"k": ""}]
+    await harness.db.orders.insert_many({"_id": n, "amount": n, **values[n % 7]} for n in range(2100))
+    keys = {"plain": "$k", "one": {"k": "$k"}, "two": {"k": "$k", "a": "$k.a"}, "constant": None}
+    copies = [
+        await harness.declare([{"$group": {"_id": key, "total": {"$sum": "$amount"}}}], name)
+        for name, key in keys.items()
+    ]
+    for _ in range(2):
+        for copy in copies:
+            await harness.check(copy)
+        await harness.db.orders.update_many({"_id": {"$lt": 300}}, {"$inc": {"amount": 1}})
+
+
 async def test_sums_that_the_server_combines_keep_each_spelling_and_type(harness, daemon):
     db, keys = harness.db, [5, 5.0, Decimal128("5.0"), Decimal128("5.00"), 0.0, -0.0, {"a": 1}, {"a": 1.0}]
     amounts = [1, 0.5, Decimal128("1.10"), "no number", None]

@@ -27,11 +27,13 @@ def combined(key: Any, value: Any, terms: Sequence[Any]) -> Pipeline:
         {"$slice": [f"$t{slot}", "$from", size]} if f"t{slot}" in varying else []
         for slot in range(len(terms))
     ]
+    count = {"$min": [size, {"$subtract": ["$n", "$from"]}]}
     return [
-        {"$group": {"_id": {"v": {"k": value}, "as": _spelling(key)}, "n": {"$sum": 1}, **pushed}},
+        # A document nested in this `_id` would take so much memory that the server spills far sooner.
+        {"$group": {"_id": {"k": value, "as": _spelling(key)}, "n": {"$sum": 1}, **pushed}},
         {"$set": {"from": {"$range": [0, "$n", size]}}},
         {"$unwind": "$from"},
-        {"$replaceWith": {"v": "$_id.v", "n": {"$min": [size, {"$subtract": ["$n", "$from"]}]}, "t": slices}},
+        {"$replaceWith": {"v": {"k": "$_id.k"}, "n": count, "t": slices}},
     ]
 
 

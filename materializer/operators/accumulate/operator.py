@@ -12,14 +12,13 @@ from itertools import chain
 from typing import Any, Literal, NamedTuple
 
 import bson
-from more_itertools import map_reduce
 
 from materializer.errors import Drift
-from materializer.operators.accumulate.sums import Sum
+from materializer.operators.accumulate.sums import Sum, total_of
 from materializer.operators.base.groups import Grouping, binary, group_keys
 from materializer.operators.base.members import DOCUMENTS, members, with_changed
-from materializer.operators.base.operator import Batches, Dirtied, Entry, Queries, Step
-from materializer.operators.base.queries import Keys, Query, Selection, Table, literal_documents
+from materializer.operators.base.operator import Batches, Dirtied, Entry, Queries, Step, documents_in
+from materializer.operators.base.queries import Keys, Query, Selection, Table, id_of, literal_documents
 from materializer.operators.base.ranking import Ranking
 from materializer.operators.base.tally import Tally
 from materializer.pipeline.stages import Pipeline, Stage
@@ -74,19 +73,28 @@ class Accumulate(Grouping):
     async def absorb(self, step: Step, left: Sequence[Entry], came: Sequence[Entry]) -> Dirtied:
         shares: defaultdict[bytes, list[_Share]] = defaultdict(list)
         for sign, entries in ((-1, left), (1, came)):
-            by_spelling = map_reduce(entries, lambda entry: entry[b"v"][1:])
+            by_spelling: dict[bytes, _Share] = {}
+            for entry, terms in zip(
+                entries, raw.all_loosely([entry[b"t"][1:] for entry in entries]), strict=True
+            ):
+                spelling = entry[b"v"][1:]
+                if (share := by_spelling.get(spelling)) is None:
+                    share = by_spelling[spelling] = _Share(sign, spelling, [], [])
+                share.entries.append(entry)
+                share.terms.append(terms.values())
             for spelling, key in (await group_keys(step, by_spelling)).items():
-                shares[key].append(_Share(sign, spelling, by_spelling[spelling]))
-        states = await step.get(self.table, shares)
+                shares[key].append(by_spelling[spelling])
+        stored = await step.get(self.table, shares)
+        states = dict(zip(stored, raw.all_loosely(list(stored.values())), strict=True))
         growth = await self._adjust_sets(step, shares) if self.values else {}
         for key, of_group in shares.items():
-            step.put(self.table, key, self._adjusted(key, states.get(key), of_group, growth), states.get(key))
+            step.put(self.table, key, self._adjusted(key, states.get(key), of_group, growth), stored.get(key))
         return shares.keys()
 
     async def read(self, step: Step, selection: Selection) -> Queries:
         async with aclosing(self._states(step, selection)) as batches:
             async for batch in batches:
-                states = {_key_of_state(state): raw.loosely(state) for state in batch}
+                states = dict(zip(map(id_of, batch), raw.all_loosely(batch), strict=True))
                 ranked = await self._ranked(step, Keys(list(states))) if self.wanted else {}
                 sets = await self._sets(step, Keys(list(states)))
                 groups = [
@@ -109,15 +117,13 @@ class Accumulate(Grouping):
                 yield batch
 
     def _adjusted(
-        self, key: bytes, old: bytes | None, shares: list["_Share"], growth: dict[tuple[bytes, int], int]
+        self, key: bytes, state: Document | None, shares: list["_Share"], growth: dict[tuple[bytes, int], int]
     ) -> bytes | None:
-        state: Document = (
-            raw.loosely(old) if old else {"v": (), "t": [{}] * len(self.constants), "u": [0] * self.sets}
-        )
+        state = state or {"v": (), "t": [{}] * len(self.constants), "u": [0] * self.sets}
         spellings, sums = dict(state["v"]), list(map(Sum, state["t"]))
-        for sign, spelling, entries in shares:
-            count, columns = _terms(entries)
-            spellings[spelling] = spellings.get(spelling, 0) + sign * count
+        for share in shares:
+            sign, (count, columns) = share.sign, share.by_sum()
+            spellings[share.spelling] = spellings.get(share.spelling, 0) + sign * count
             for total, constant, terms in zip(sums, self.constants, columns, strict=True):
                 if constant is None:
                     total.add(terms, sign)
@@ -135,7 +141,7 @@ class Accumulate(Grouping):
         group = [raw.element(b"_id", raw.unwrap(state["v"][0][0]))]
         for name, kind, slot, if_none in self.fields:
             if kind == "total":
-                value: bytes | None = raw.tagged(Sum(state["t"][slot]).total())
+                value: bytes | None = raw.tagged(total_of(state["t"][slot]))
             elif kind == "average":
                 value = raw.tagged(Sum(state["t"][slot]).average())
             elif kind == "size":
@@ -217,21 +223,17 @@ class _Share(NamedTuple):
     sign: int
     spelling: bytes
     entries: list[Entry]
+    terms: list[Iterable[Any]]
+    """Each entry's `t`."""
 
-
-def _terms(entries: Sequence[Entry]) -> tuple[int, Iterable[Sequence[Any]]]:
-    """How many documents the entries stand for, and the terms of each sum."""
-    if b"n" not in entries[0]:
-        return len(entries), zip(*(raw.loosely(entry[b"t"][1:]).values() for entry in entries), strict=True)
-    count = sum(int.from_bytes(entry[b"n"][1:], "little") for entry in entries)
-    arrays = [bson.decode(entry[b"t"][1:]).values() for entry in entries]
-    return count, arrays[0] if len(arrays) == 1 else [
-        list(chain(*parts)) for parts in zip(*arrays, strict=True)
-    ]
-
-
-def _key_of_state(state: bytes) -> bytes:
-    return state[9 : 9 + int.from_bytes(state[9:13], "little")]
+    def by_sum(self) -> tuple[int, Iterable[Sequence[Any]]]:
+        """How many documents the entries stand for, and the terms of each sum."""
+        entries, terms = self.entries, self.terms
+        if b"n" not in entries[0]:
+            return len(entries), zip(*terms, strict=True)
+        if len(entries) == 1:
+            return documents_in(entries[0]), terms[0]
+        return sum(map(documents_in, entries)), [list(chain(*parts)) for parts in zip(*terms, strict=True)]
 
 
 def _id_of_value(key: bytes, slot: int, value: bytes) -> bytes:

@@ -37,7 +37,7 @@ class Sum:
     def add(self, terms: Sequence[Any], sign: int) -> None:
         """Terms that are no numbers are ignored, as the server ignores them."""
         parts = self._parts
-        if set(map(type, terms)) == {int}:
+        if len(terms) > 1 and set(map(type, terms)) == {int}:
             self.add_ints(len(terms), sum(terms), sign)
             return
         for term in terms:
@@ -107,6 +107,13 @@ class Sum:
         sign, places, _ = Decimal(digits).as_tuple()
         decimals = _DECIMAL128.create_decimal(Decimal((sign, places, least)))
         return _DECIMAL128.add(decimals, others)
+
+
+def total_of(stored: Mapping[str, Any]) -> Any:
+    """As `Sum.total`, and several times faster for a small sum of ints."""
+    if len(stored) == 2 and "int" in stored and type(stored.get("whole")) is int:
+        return stored["whole"]
+    return Sum(stored).total()
 
 
 def _scaled(value: float) -> int:

@@ -205,6 +205,11 @@ class Head(Operator, ABC):
         return None
 
 
+def documents_in(entry: Entry) -> int:
+    """How many documents it stands for, if its inlet has no table. A combined entry says so in `n`."""
+    return int.from_bytes(entry[b"n"][1:], "little") if b"n" in entry else 1
+
+
 async def gather_keys(step: Step, query: Query, found: set[bytes]) -> bool:
     """Add the keys that the query gives. False if they are too many."""
     async with aclosing(step.batches(query)) as batches:

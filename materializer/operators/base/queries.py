@@ -108,6 +108,11 @@ class Query:
         return replace(self, later=[*self.later, *stages])
 
 
+def id_of(document: bytes) -> bytes:
+    """Of a document of a table, whose first field is an `_id` that is a document."""
+    return document[9 : 9 + int.from_bytes(document[9:13], "little")]
+
+
 def literal_documents(documents: Sequence[bytes]) -> Stage:
     return {"$documents": {"$literal": list(map(raw.sendable, documents))}}
 
