@@ -8,7 +8,7 @@ import math
 import time
 from collections.abc import Awaitable, Callable, Sequence, Set
 from datetime import UTC, datetime
-from typing import Any, Protocol
+from typing import Any
 
 import structlog
 from bson import Timestamp
@@ -17,15 +17,15 @@ from materializer.causes import PLANNED, Cause
 from materializer.connections import renew_connection
 from materializer.daemon.host import Host
 from materializer.daemon.registry import Spec
+from materializer.daemon.worker.announcer import Announcer, Report
 from materializer.daemon.worker.backlog import Backlog
-from materializer.daemon.worker.failures import as_view_error
 from materializer.daemon.worker.inputs import are_finished
 from materializer.daemon.worker.machine import Event
 from materializer.daemon.worker.opening import open_view
 from materializer.daemon.worker.recovery import Recovery
 from materializer.daemon.worker.schedule import Schedule
 from materializer.daemon.worker.status import ViewStatus, wall_of
-from materializer.engine import BadData, Costs, Engine, StepRequest
+from materializer.engine import Engine, StepRequest
 from materializer.feed.cuts import Cut
 from materializer.records.leases import Lease
 from storage.server.faults import message_of
@@ -36,15 +36,11 @@ _INPUT_PAUSE, _LONGEST_INPUT_PAUSE = 0.05, 2.0
 _LEAST_WAIT = 0.01
 
 
-class Report(Protocol):
-    def __call__(self, *, at_once: bool) -> None: ...
-
-
 class ViewMaintainer:
     def __init__(self, host: Host, status: ViewStatus, report: Report) -> None:
         self.has_news = True
         """Whether anything has happened since the last try began."""
-        self._host, self._status, self._report = host, status, report
+        self._host, self._status, self._announcer = host, status, Announcer(host, status, report)
         self._spec, self._name = status.spec, status.spec.name
         self._backlog, self._in_flight = Backlog(), Backlog()
         self._schedule = Schedule(self._spec.view, self._spec.plan, host.clock.now())
@@ -54,7 +50,7 @@ class ViewMaintainer:
         self._since: Timestamp | None = None
         self._request: Timestamp | None = None
         self._input_pause = _INPUT_PAUSE
-        self._is_urgent = self._is_unreported = True
+        self._is_urgent = True
         self._must_move_on = self._fell_back = False
 
     @property
@@ -129,8 +125,7 @@ class ViewMaintainer:
         if failure := await self._attempt(self._do_what_is_due(engine, inputs, may_begin)):
             return failure
         self._is_urgent |= engine.has_work or self._is_asked(engine.lease) or self.is_overdue
-        self._report(at_once=self._is_unreported or state != self._status.state)
-        self._is_unreported = False
+        self._announcer.report(has_new_state=state != self._status.state)
         is_idle = not (self._backlog or self._is_urgent or self._schedule.failures)
         return Event.CAUGHT_UP if is_idle and self._since is not None else None
 
@@ -170,14 +165,8 @@ class ViewMaintainer:
             # The lease's time is then older than that of the tables, and the clock must not go back.
             self._must_move_on |= engine.checkpoint is not None and engine.checkpoint.awaited is not None
             status.answered = progress.request if lease.right_at else status.answered
-        if status.plan and status.plan.lessons != engine.plan.lessons:
-            status.costs = Costs()
-        status.plan, status.placement = engine.plan, engine.target.placement
-        status.building = cause is not None or lease.right_at is None
-        self._engine, self._is_urgent, self._is_unreported = engine, True, True
-        self.has_news = True
-        if status.building:
-            self._report(at_once=True)
+        self._engine, self._is_urgent, self.has_news = engine, True, True
+        self._announcer.opened(engine, rebuilds=cause is not None)
 
     async def _do_what_is_due(
         self, engine: Engine, inputs: Sequence[Spec], may_begin: Callable[[], bool]
@@ -189,9 +178,8 @@ class ViewMaintainer:
         if self._is_asked(lease):
             if engine.plan.lessons.are_costly and not self._recovery.learnt:
                 return Event.INTERRUPTED  # opening plans it anew, without them
-            refresh = (
-                self._request
-            )  # one that comes later may be past the cut, and needs a rebuild of its own
+            # A request that comes later may be past the cut, and needs a rebuild of its own.
+            refresh = self._request
             self._rebuild_now("requested")
             await host.feed.fresh_cut()
         elif host.clock.now() >= self._schedule.next_change and not (engine.has_work or self.is_overdue):
@@ -248,7 +236,7 @@ class ViewMaintainer:
                 refresh,
                 session,
                 host.backoff(self._name),
-                self._report_fraction,
+                self._announcer.progressed,
                 self._fall_back,
                 self._status.costs,
             )
@@ -275,24 +263,15 @@ class ViewMaintainer:
         return self._host.feed.cut, backlog.changed.keys() | backlog.spilled.keys()
 
     def _stepped(self, engine: Engine, rebuild: Cause | None, had_work: bool, took: float) -> None:
-        host, status, plan, progress = self._host, self._status, engine.plan, engine.lease.progress
-        log.debug("run_committed", view=self._name, rerun=rebuild, rows=progress.rows, seconds=round(took, 4))
-        host.metrics.runs.labels(self._name, "rerun" if self._fell_back else plan.strategy).inc()
-        host.metrics.duration.labels(self._name).observe(took)
+        host, plan = self._host, engine.plan
         self._recovery.succeeded(is_whole=not engine.has_work)
         is_rerun = self._fell_back or plan.strategy == "rerun"
         rests = plan.strategy == "rerun" or rebuild not in PLANNED
         self._schedule.ran(host.clock.now(), took, rerun=is_rerun, rest=rests)
-        if plan.periodic or (had_work and status.building):
+        if plan.periodic or (had_work and self._status.building):
             self._schedule.refreshed(host.clock.now())
         self._schedule.next_change = host.clock.now() + self._until_next_change(engine)
-        is_built = engine.lease.right_at is not None
-        if status.state != "ok" and is_built:
-            log.info("view_ok", view=self._name, strategy=plan.strategy, rows=progress.rows)
-        status.error, status.building = None, not is_built
-        status.fraction = engine.checkpoint.fraction if engine.checkpoint and not is_built else 0.0
-        if is_built:
-            status.answered = progress.request
+        self._announcer.stepped(engine, rebuild, took, fell_back=self._fell_back)
 
     def _until_next_change(self, engine: Engine) -> float:
         """Give the seconds until time alone changes the result, by the server's clock at the last cut."""
@@ -307,13 +286,7 @@ class ViewMaintainer:
         remedy = self._recovery.remedy(error, engine)
         self._engine, self._is_urgent, self._must_move_on = None, True, remedy is None or remedy.moves_on
         if remedy is None:
-            failure = as_view_error(self._name, error)
-            if str(failure) != str(self._status.error):
-                log.error("view_errored", view=self._name, code=failure.code, error=str(failure))
-            host.metrics.failures.labels(self._name, failure.code).inc()
-            host.troubles.succeeded("run", self._name)  # the status tells of it from now on
-            self._status.error = failure
-            self._status.failure = error.failure if isinstance(error, BadData) else None
+            self._announcer.errored(error)
             self._schedule.failed(host.clock.now(), took)
             return Event.ERRORED
         log.info("run_gave_way", view=self._name, error=message_of(error) or type(error).__name__)
@@ -326,10 +299,7 @@ class ViewMaintainer:
 
     def _fall_back(self, cause: Cause) -> None:
         self._fell_back = True
-        if (self._status.plan or self._spec.plan).strategy != "rerun":
-            log.info("rebuilding", view=self._name, reason=cause)
-            if cause not in PLANNED:
-                self._host.metrics.fallbacks.labels(self._name, cause).inc()
+        self._announcer.fell_back(cause)
 
     @property
     def _max_ids(self) -> int:
@@ -359,7 +329,3 @@ class ViewMaintainer:
         self._backlog.stamp(self._host.clock.now(), self._host.feed.wall)
         self._backlog.demand_rebuild(cause)
         self._is_urgent = True
-
-    def _report_fraction(self, fraction: float) -> None:
-        self._status.fraction = max(self._status.fraction, min(fraction, 0.99))
-        self._report(at_once=False)

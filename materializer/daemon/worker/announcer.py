@@ -1,0 +1,69 @@
+"""Telling the status, the log and the metrics what a view's steps come to."""
+
+from typing import Protocol
+
+import structlog
+
+from materializer.causes import PLANNED, Cause
+from materializer.daemon.host import Host
+from materializer.daemon.worker.failures import as_view_error
+from materializer.daemon.worker.status import ViewStatus
+from materializer.engine import BadData, Costs, Engine
+
+log = structlog.get_logger()
+
+
+class Report(Protocol):
+    def __call__(self, *, at_once: bool) -> None: ...
+
+
+class Announcer:
+    def __init__(self, host: Host, status: ViewStatus, report: Report) -> None:
+        self._host, self._status, self._report = host, status, report
+        self._name = status.spec.name
+        self._is_unreported = True
+
+    def opened(self, engine: Engine, *, rebuilds: bool) -> None:
+        status = self._status
+        if status.plan and status.plan.lessons != engine.plan.lessons:
+            status.costs = Costs()
+        status.plan, status.placement = engine.plan, engine.target.placement
+        status.building, self._is_unreported = rebuilds or engine.lease.right_at is None, True
+        if status.building:
+            self._report(at_once=True)
+
+    def fell_back(self, cause: Cause) -> None:
+        if (self._status.plan or self._status.spec.plan).strategy != "rerun":
+            log.info("rebuilding", view=self._name, reason=cause)
+            if cause not in PLANNED:
+                self._host.metrics.fallbacks.labels(self._name, cause).inc()
+
+    def progressed(self, fraction: float) -> None:
+        self._status.fraction = max(self._status.fraction, min(fraction, 0.99))
+        self._report(at_once=False)
+
+    def stepped(self, engine: Engine, rebuild: Cause | None, took: float, *, fell_back: bool) -> None:
+        metrics, status, plan, progress = self._host.metrics, self._status, engine.plan, engine.lease.progress
+        log.debug("run_committed", view=self._name, rerun=rebuild, rows=progress.rows, seconds=round(took, 4))
+        metrics.runs.labels(self._name, "rerun" if fell_back else plan.strategy).inc()
+        metrics.duration.labels(self._name).observe(took)
+        is_built = engine.lease.right_at is not None
+        if status.state != "ok" and is_built:
+            log.info("view_ok", view=self._name, strategy=plan.strategy, rows=progress.rows)
+        status.error, status.building = None, not is_built
+        status.fraction = engine.checkpoint.fraction if engine.checkpoint and not is_built else 0.0
+        if is_built:
+            status.answered = progress.request
+
+    def errored(self, error: Exception) -> None:
+        failure = as_view_error(self._name, error)
+        if str(failure) != str(self._status.error):
+            log.error("view_errored", view=self._name, code=failure.code, error=str(failure))
+        self._host.metrics.failures.labels(self._name, failure.code).inc()
+        self._host.troubles.succeeded("run", self._name)  # the status tells of it from now on
+        self._status.error = failure
+        self._status.failure = error.failure if isinstance(error, BadData) else None
+
+    def report(self, *, has_new_state: bool) -> None:
+        self._report(at_once=self._is_unreported or has_new_state)
+        self._is_unreported = False
