@@ -80,7 +80,7 @@ async def commit(
     left = mark._replace(tally=mark.tally + tally_of(changes, moved["counter"]))
     # The mark comes before the rows: it tells a change stream that they are not raw writes.
     logged = [
-        *_mark_writes(log, moved, left, moved["counter"], _notice(log, head, left, changes)),
+        *_mark_writes(log, moved, left, moved["counter"], _notice(head, left, changes)),
         Write.update(LOGS, [move], or_else=_lost(log)),
     ]
     await transact(log.db, session, [*along, *logged, *writes(moved)], backoff)
@@ -163,7 +163,7 @@ def _mark_writes(
     return [Write.update(LOGS, updates, or_else=_lost(log))]
 
 
-def _notice(log: Log, head: Document, mark: Mark, changes: Sequence[Change]) -> Document | None:
+def _notice(head: Document, mark: Mark, changes: Sequence[Change]) -> Document | None:
     """What a read of the next page would find after this commit, if that is little and sure."""
     if len(changes) > _CHANGES_IN_A_NOTICE or len({change.key for change in changes}) < len(changes):
         return None
