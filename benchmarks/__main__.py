@@ -4,6 +4,7 @@ import argparse
 import asyncio
 import json
 import sys
+import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -100,12 +101,16 @@ def main() -> None:
     arguments = parser.parse_args()
     arguments.output.mkdir(parents=True, exist_ok=True)
 
-    ticks = [rig.processor_ticks()]
+    began, ticks = time.monotonic(), [rig.processor_ticks()]
 
     def done(what: str, results: Document) -> None:
         ticks.append(rig.processor_ticks())
         stolen, total = (now - before for before, now in zip(*ticks[-2:], strict=True))
-        print(f"measured {what}; {stolen / total:.1%} of the processors' time was stolen", file=sys.stderr)
+        minutes, share = (time.monotonic() - began) / 60, stolen / total
+        print(
+            f"{minutes:.1f} min: measured {what}; the host took {share:.1%} of the processors",
+            file=sys.stderr,
+        )
         (arguments.output / "results.json").write_text(json.dumps(results, indent=1))
 
     with ReplicaSet(parameters={"enableTestCommands": True}, options=["--wiredTigerCacheSizeGB=4"]) as server:

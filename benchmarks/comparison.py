@@ -17,7 +17,7 @@ _TURNS = 3
 
 
 async def measure(uri: str, db: Database, size: int, names: Sequence[str]) -> Document:
-    writes, found = Writes(db, size), {}
+    writes, found = await Writes.to(db, size), {}
     with TemporaryDirectory() as directory:
         releases = release_1(Path(directory)), None
         for name in (name for name in names if name in OF_RELEASE_1):

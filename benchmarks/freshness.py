@@ -1,4 +1,4 @@
-"""From a write to a reader, beside `$out`, a hand-made consumer and the floor."""
+"""From a write to a reader, beside `$out`, a hand-made consumer and the least possible time."""
 
 import asyncio
 from collections.abc import AsyncIterator, Sequence
@@ -12,7 +12,7 @@ from storage.server.driver import Database, Document
 
 
 async def measure(uri: str, db: Database, size: int, names: Sequence[str]) -> Document:
-    writes, found = Writes(db, size), {}
+    writes, found = await Writes.to(db, size), {}
     for name in names:
         rerun = db.orders.aggregate([*PIPELINES[name], {"$out": "rerun"}])
         result = found[name] = {"out_ms": 1000 * await rig.timed(rerun)}
@@ -29,7 +29,7 @@ async def of_daemon(uri: str, db: Database, name: str, writes: Writes, code: Pat
         await rig.started(db)
         result = {"build_s": await rig.build(db, name, PIPELINES[name])}
         await db.client.admin.command("fsync")  # or the build's checkpoint falls among the samples
-        result["floor_ms"] = rig.milliseconds(await _floor(db))
+        result["least_ms"] = rig.milliseconds(await _least(db))
         seconds = await rig.reader_latencies(db, name, writes.of(name))
         result |= {"median_ms": rig.milliseconds(seconds), "p99_ms": rig.milliseconds(seconds, 99)}
         status = await Views(db).wait(name)
@@ -60,10 +60,10 @@ async def forget_views(db: Database, *targets: str) -> None:
             await db.drop_collection(name)
 
 
-async def _floor(db: Database) -> list[float]:
+async def _least(db: Database) -> list[float]:
     """From sending one majority write until one change stream has it."""
-    await db.floor.replace_one({"_id": 1}, {"count": 0}, upsert=True)
-    async with await db.floor.watch() as stream:
+    await db.least.replace_one({"_id": 1}, {"count": 0}, upsert=True)
+    async with await db.least.watch() as stream:
         return await rig.latencies(
-            lambda: db.floor.update_one({"_id": 1}, {"$inc": {"count": 1}}), stream.next, from_start=True
+            lambda: db.least.update_one({"_id": 1}, {"$inc": {"count": 1}}), stream.next, from_start=True
         )

@@ -18,7 +18,7 @@ _ROUND_TRIP = 0.005
 
 
 async def measure(uri: str, db: Database, size: int) -> Document:
-    writes = Writes(db, size)
+    writes = await Writes.to(db, size)
     found = await _steady_writes(db, writes, "alone")
     async with by_hand(uri, db, _VIEW):
         found |= await _steady_writes(db, writes, "by_hand")

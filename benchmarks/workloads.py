@@ -3,6 +3,7 @@
 import random
 from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime, timedelta
+from typing import Self
 
 from storage.server.driver import Database
 
@@ -93,10 +94,15 @@ def _age(hours: float) -> timedelta:
 class Writes:
     """Each changes a row of the view that it is for."""
 
-    def __init__(self, db: Database, size: int) -> None:
+    def __init__(self, db: Database, size: int, highest: int) -> None:
         self._db, self._size = db, size
         self._rng = random.Random(0)
-        self._amount = 1_000_000
+        self._amount = max(highest, 1_000_000)
+
+    @classmethod
+    async def to(cls, db: Database, size: int) -> Self:
+        """Goes on above the amounts of earlier parts, as writing the same amount again changes nothing."""
+        return cls(db, size, (await db.orders.find_one(sort=[("amount", -1)]))["amount"])
 
     def of(self, workload: str) -> Callable[[], Awaitable[None]]:
         return self._insert if workload in _BY_INSERTS else self.one
