@@ -3,7 +3,7 @@
 import re
 import warnings
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 from pymongo import AsyncMongoClient, ReadPreference
 from pymongo.errors import ConfigurationError, ConnectionFailure, InvalidName, OperationFailure
@@ -12,7 +12,7 @@ from pymongo.read_concern import ReadConcern
 from materializer.errors import ConfigError, ViewError
 from materializer.settings import Settings
 from materializer.views.definition import Definition
-from storage.server.driver import CODEC, MAJORITY, Database, resolved
+from storage.server.driver import CODEC, MAJORITY, Database, Document, resolved
 from storage.server.faults import Fault, fault_of, message_of
 
 _WIRE_VERSION_OF_7_0, _WIRE_VERSION_OF_8_0 = 21, 25
@@ -27,6 +27,13 @@ class Server:
     sharded: bool
     keeps_past_of_capped: bool
     """MongoDB 7.0 refuses snapshot reads of a capped collection."""
+    densifies_nothing: bool
+    """If no document has a value, `$densify` on MongoDB 7.0 fills fixed bounds with rows of no partition."""
+
+    @classmethod
+    def of(cls, hello: Document) -> Self:
+        is_8 = hello["maxWireVersion"] >= _WIRE_VERSION_OF_8_0
+        return cls(hello.get("msg") == "isdbgrid", keeps_past_of_capped=is_8, densifies_nothing=not is_8)
 
 
 def connect(settings: Settings, **options: Any) -> Database:
@@ -67,15 +74,15 @@ async def inspect_server(db: Database) -> Server:
         hello = await resolved(db.command("hello"))
     except (ConnectionFailure, ConfigurationError, OperationFailure) as error:
         raise connection_fault(error) from None
-    sharded = hello.get("msg") == "isdbgrid"
-    if not sharded and "setName" not in hello:
+    server = Server.of(hello)
+    if not server.sharded and "setName" not in hello:
         raise standalone()
     if hello["maxWireVersion"] < _WIRE_VERSION_OF_7_0:
         raise ConfigError(
             "The server is older than MongoDB 7.0, and can misread the past of a dropped collection.",
             "Upgrade it to 7.0 or later.",
         )
-    return Server(sharded, hello["maxWireVersion"] >= _WIRE_VERSION_OF_8_0)
+    return server
 
 
 def standalone() -> ConfigError:

@@ -14,7 +14,7 @@ from pymongo.errors import OperationFailure
 from pymongo.read_concern import ReadConcern
 
 from materializer.catalog.collections import Catalog
-from materializer.catalog.server import check_syntax
+from materializer.catalog.server import Server, check_syntax
 from materializer.client import administration
 from materializer.client.explain import Explanation, explain
 from materializer.client.failures import read_failures, skipped_at
@@ -222,8 +222,13 @@ class Views:
                 facts,
             )
         field = status.get("source_partition_field") or self._partition_field
-        is_sharded = (await resolved(self._db.command("hello"))).get("msg") == "isdbgrid"
-        setting = Setting(field, is_sharded, is_target_partitioned=view.partition is not None)
+        server = Server.of(await resolved(self._db.command("hello")))
+        setting = Setting(
+            field,
+            server.sharded,
+            is_target_partitioned=view.partition is not None,
+            densifies_nothing=server.densifies_nothing,
+        )
         return view, make_plan(view, facts, setting, Lessons(status.get("by_content", False))), facts
 
     def _as_stored(self, definition: Mapping[str, Any]) -> Document:

@@ -60,7 +60,7 @@ class Coordinator:
         self.lane = PartitionLane(host.stream, partitions, self.reporter.routed)
         self.ready = asyncio.Event()
         self._host, self._died, self._db = host, died, host.feed.db
-        self._registry = Registry(self._db, host.settings, host.place, sharded=host.feed.sharded)
+        self._registry = Registry(self._db, host.settings, host.place, host.server)
         self._router = Router(self._db, host.settings.partition_field)
         self._news, self._applying = News(host.feed.cut, everything=True), News()
         self._wake = asyncio.Event()

@@ -8,6 +8,7 @@ import structlog
 from pymongo.read_concern import ReadConcern
 
 from materializer.catalog.collections import Catalog
+from materializer.catalog.server import Server
 from materializer.errors import ViewError
 from materializer.plan import Facts, Plan, Setting, make_plan
 from materializer.records import VIEWS
@@ -54,7 +55,7 @@ class Spec:
 
 class Registry:
     def __init__(
-        self, db: Database, settings: Settings, place: Callable[[Definition], Placement], *, sharded: bool
+        self, db: Database, settings: Settings, place: Callable[[Definition], Placement], server: Server
     ) -> None:
         self.specs: dict[str, Spec] = {}
         self.upstream: dict[str, frozenset[str]] = {}
@@ -63,7 +64,9 @@ class Registry:
         self._definitions = bookkeeping(db, VIEWS).with_options(read_concern=ReadConcern("majority"))
         self._settings = settings
         self._place = place
-        self._setting = Setting(settings.partition_field, sharded)
+        self._setting = Setting(
+            settings.partition_field, server.sharded, densifies_nothing=server.densifies_nothing
+        )
         self._catalog = Catalog(db)
         self._alone: dict[str, Spec] = {}
         """Each view as it would be if there were no others."""

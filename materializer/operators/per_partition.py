@@ -15,7 +15,7 @@ from materializer.operators.base.members import DOCUMENTS, in_order, keys_of_mem
 from materializer.operators.base.operator import Entry, Inlet, Queries, Step
 from materializer.operators.base.queries import Selection
 from materializer.pipeline.analysis.fields import fields_needed
-from materializer.pipeline.stages import Pipeline, Stage, partition_of, parts
+from materializer.pipeline.stages import Pipeline, Stage, fills_fixed_bounds, partition_of, parts
 from materializer.pipeline.tags import TAG, TAGGED_KEY, untagged, with_tag
 
 _TAGGED_DOCUMENTS = with_tag("$d", "$g")
@@ -32,6 +32,8 @@ class PerPartition(Grouping):
 
 def lower(draft: Draft, stages: Pipeline) -> int:
     (name, spec), order = parts(stages[0]), draft.open.order
+    if draft.densifies_nothing and fills_fixed_bounds(stages[0]):
+        return 0
     if name == "$group":
         kind, value, reason = "group", group_value(spec["_id"]), "an accumulator needs whole groups"
         grouping = [DOCUMENTS, by_whole_value(spec)]

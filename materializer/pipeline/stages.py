@@ -79,6 +79,12 @@ def collections_in(pipeline: Pipeline) -> set[str]:
     return {name for stage in all_stages(pipeline) if (name := collection_of(stage))}
 
 
+def fills_fixed_bounds(stage: Stage) -> bool:
+    name, spec = parts(stage)
+    span = spec.get("range") if name == "$densify" and isinstance(spec, dict) else None
+    return isinstance(span, dict) and isinstance(span.get("bounds"), list)
+
+
 def partition_of(stage: Stage) -> Any:
     """An expression whose value a window stage never looks beyond, or None if there is none."""
     name, spec = parts(stage)

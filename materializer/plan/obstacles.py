@@ -11,7 +11,7 @@ from materializer.pipeline.stages import Pipeline, all_stages, name_of
 
 _ADVICE = {
     "$bucketAuto": "Use $bucket with fixed boundaries.",
-    "$densify": 'Give it partitionByFields, and bounds other than "full".',
+    "$densify": 'Give it partitionByFields, and bounds of "partition" or, from MongoDB 8.0, of two values.',
 }
 _ADVICE_BEFORE_A_GROUP = _ADVICE | dict.fromkeys(
     ("$setWindowFields", "$fill"), "Give it a partitionBy, or put a $group before it."

@@ -23,6 +23,8 @@ class Setting:
     sharded: bool = False
     has_own_row_key: bool = False
     is_target_partitioned: bool = False
+    densifies_nothing: bool = False
+    """Whether the server's `$densify` fills fixed bounds even if no document has a value."""
 
 
 @dataclass(frozen=True)

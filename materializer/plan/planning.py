@@ -55,7 +55,7 @@ def make_plan(
     fields, unseen = _fields(source, pipeline, facts)
     partitioning = Partitioning(view.partition_by, collated) if view.partition_by else None
     if partitioning:
-        lifting = rewrites.Lifting(partitioning, view.unpartitioned)
+        lifting = rewrites.Lifting(partitioning, view.unpartitioned, setting.densifies_nothing)
         as_written, pipeline = (
             lifting.lift(source, each) for each in (rewrites.spell_out_groups(as_written), pipeline)
         )
@@ -72,6 +72,7 @@ def make_plan(
         stores_old_values=setting.sharded or _needs_stored_values(view),
         copies_sources=lessons.copies_sources,
         is_collated=collated,
+        densifies_nothing=setting.densifies_nothing,
     )
     eventless = list(in_collections({name: facts[name] for name in sorted(fields)}, bool(view.refresh_every)))
     everywhere = [*in_stages(unseen), *_in_options(view, lessons)]

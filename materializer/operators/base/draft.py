@@ -35,6 +35,7 @@ class Draft:
     stores_old_values: bool
     copies_sources: bool
     is_collated: bool
+    densifies_nothing: bool
     open: Node = field(init=False)
     nodes: list[Node] = field(default_factory=list)
     tables: list[Table] = field(default_factory=list)

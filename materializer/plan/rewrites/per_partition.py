@@ -20,6 +20,7 @@ from materializer.pipeline.stages import (
     Stage,
     collection_of,
     collections_in,
+    fills_fixed_bounds,
     map_subpipelines,
     name_of,
     parts,
@@ -39,6 +40,7 @@ class Lifting:
     partitioning: Partitioning
     whole: Container[str]
     """The collections that are the same for all partitions."""
+    densifies_nothing: bool
 
     def lift(self, source: str, pipeline: Pipeline) -> Pipeline:
         first = [
@@ -80,6 +82,8 @@ class Lifting:
             return _limited(stages)
         if name == "$unionWith":
             return [self._united(source, stage)], 1
+        if self.densifies_nothing and fills_fixed_bounds(stage):
+            return [], 0
         window = _windowed(name, _blind(spec)) if name in ("$setWindowFields", "$fill", "$densify") else None
         return ([{name: window}], 1) if window else ([], 0)
 
