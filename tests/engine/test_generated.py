@@ -23,6 +23,7 @@ KEPT = Path(__file__).with_name("failing_seeds.txt")
 FAILED_BEFORE = [int(line) for line in KEPT.read_text().splitlines() if not line.startswith("#")]
 TINY = {"build_range": 3, "max_transaction_rows": 4}
 CONDITIONS = [{}, TINY, {"kills": 0.2}, {"kills": 0.2, **TINY}, {"max_pending_ids": 3, "build_range": 5}]
+RESETS_A_FIELD = re.compile(r"\$(fill|setWindowFields)|'\$t', 'preserveNull\w+': True.*'\$set': \{'t'")
 
 
 async def try_out(uri, client, views, random, rounds, **conditions):
@@ -32,14 +33,14 @@ async def try_out(uri, client, views, random, rounds, **conditions):
         for field in random.sample(["a", "b", "t", "n.x", "e"], random.choice([0, 2, 5])):
             await db[name].create_index(field)
     harness = Harness(uri, db)
-    windows = [view["_id"] for view in views if re.search(r"\$(fill|setWindowFields)", repr(view))]
+    resetting = [view["_id"] for view in views if RESETS_A_FIELD.search(repr(view))]
     shapes = {name: Shapes(random) for name in COLLECTIONS}
     if any("partition_by" in view for view in views):
         # A tenant with no document has no rows, where `aggregate` can make one of nothing.
         await db.orders.insert_many({"_id": 100 + n, "org": tenant} for n, tenant in enumerate(TENANTS))
         for each in shapes.values():
             each.fields["org"] = lambda: random.choice([*TENANTS, "t", "t", 5.0, ["t", 5], None])
-    trial = Trial(harness, shapes, random, resetting=windows)
+    trial = Trial(harness, shapes, random, resetting=resetting)
     try:
         await trial.run(views, rounds, **conditions)
     finally:

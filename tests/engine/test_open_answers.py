@@ -8,6 +8,7 @@ from bson import Decimal128, Int64
 from tests.daemon.samples import check_all, no_changes
 from tests.plan.case import COUNT, group, project, sort
 from tests.support.harness import PATIENCE
+from tests.support.oracle import aggregate
 
 SPELLINGS = [(Decimal128("1.1"), Decimal128("1.10")), (-0.0, 0), (1e16, Int64(10**16))]
 GROUPS = {
@@ -57,3 +58,18 @@ async def test_arrays_in_an_open_order_are_not_sent_again_and_verify_agrees(harn
         await harness.views.refresh(name, timeout=PATIENCE)
         assert copy.rows and no_changes(await copy.pull())
         assert await harness.views.verify(name)
+
+
+async def test_a_field_that_is_removed_and_set_again_can_come_last(harness, db, daemon):
+    await db.orders.insert_one({"_id": 1, "tags": [], "amount": 1})
+    await db.shops.insert_one({"_id": 1, "tag": "a"})
+    removing = {"$unwind": {"path": "$tags", "preserveNullAndEmptyArrays": True}}
+    joining = {"$lookup": {"from": "shops", "localField": "tags", "foreignField": "tag", "as": "shops"}}
+    copy = await harness.declare([removing, joining, {"$set": {"tags": "$shops.tag"}}])
+    copy.checked = False
+    await harness.views.wait("view", timeout=PATIENCE)
+    await copy.pull()
+    [row] = copy.rows.values()
+    assert [row] == await aggregate(db, copy.view)
+    assert list(row) == ["_id", "amount", "shops", "tags"]
+    assert (await harness.views.verify("view")).changed == 1
