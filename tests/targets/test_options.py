@@ -66,7 +66,7 @@ async def test_raw_writes_are_repaired_in_the_partition_that_a_function_moved_a_
     [
         ({"max_tombstone": 1}, "max_tombstones"),
         ({"write_lease": "5s"}, "write_lease"),
-        ({"row_key": abs}, "no text"),
+        ({"row_key": abs}, "not a string"),
     ],
 )
 @pytest.mark.first_case
