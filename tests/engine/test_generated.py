@@ -1,7 +1,6 @@
 """Generated views over generated documents never differ from `aggregate`."""
 
 import os
-import re
 import secrets
 import time
 import uuid
@@ -12,6 +11,7 @@ from random import Random
 import pytest
 import structlog
 
+from materializer.pipeline.stages import all_stages, parts
 from tests.engine.nested_views import nested_view
 from tests.engine.random_views import random_view
 from tests.engine.random_writes import COLLECTIONS, Shapes
@@ -23,7 +23,21 @@ KEPT = Path(__file__).with_name("failing_seeds.txt")
 FAILED_BEFORE = [int(line) for line in KEPT.read_text().splitlines() if not line.startswith("#")]
 TINY = {"build_range": 3, "max_transaction_rows": 4}
 CONDITIONS = [{}, TINY, {"kills": 0.2}, {"kills": 0.2, **TINY}, {"max_pending_ids": 3, "build_range": 5}]
-RESETS_A_FIELD = re.compile(r"\$(fill|setWindowFields)|'\$t', 'preserveNull\w+': True.*'\$set': \{'t'")
+
+
+def set_again(pipeline):
+    """The fields that one stage may remove, or set to a missing value, and another sets."""
+    touched = Counter()
+    for name, spec in map(parts, all_stages(pipeline)):
+        if name in ("$set", "$addFields"):
+            touched.update(list(spec))
+        elif name in ("$fill", "$setWindowFields"):
+            touched.update(list(spec["output"]))
+        elif name == "$unset":
+            touched.update([spec] if isinstance(spec, str) else spec)
+        elif name == "$unwind" and isinstance(spec, dict):
+            touched[spec["path"][1:]] += 1
+    return {field for field, stages in touched.items() if stages > 1}
 
 
 async def try_out(uri, client, views, random, rounds, **conditions):
@@ -33,7 +47,7 @@ async def try_out(uri, client, views, random, rounds, **conditions):
         for field in random.sample(["a", "b", "t", "n.x", "e"], random.choice([0, 2, 5])):
             await db[name].create_index(field)
     harness = Harness(uri, db)
-    resetting = [view["_id"] for view in views if RESETS_A_FIELD.search(repr(view))]
+    resetting = {view["_id"]: set_again(view["pipeline"]) for view in views}
     shapes = {name: Shapes(random) for name in COLLECTIONS}
     if any("partition_by" in view for view in views):
         # A tenant with no document has no rows, where `aggregate` can make one of nothing.

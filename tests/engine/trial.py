@@ -22,9 +22,9 @@ def assert_no_hidden_fault(daemon, **labels):
 
 
 class Trial:
-    def __init__(self, harness, shapes, random, *, resetting=()):
-        """The views named in `resetting` remove fields and set them again, which leaves their place open."""
-        self.harness, self.shapes, self.random, self.resetting = harness, shapes, random, resetting
+    def __init__(self, harness, shapes, random, *, resetting=None):
+        """`resetting` gives, by view, the fields that it removes and sets again. Their place is open."""
+        self.harness, self.shapes, self.random, self.resetting = harness, shapes, random, resetting or {}
         self.failures = {}
         """By view: the first thing that was wrong."""
         self.counts = Counter()
@@ -88,8 +88,7 @@ class Trial:
             for at in times:
                 expected = await aggregate(self.harness.db, copy.view, at)
                 sides = [list(copy.rows.values()), expected]
-                if name in self.resetting:
-                    sides = [[dict(sorted(row.items())) for row in rows] for rows in sides]
+                sides = [[_with_last(row, self.resetting.get(name, ())) for row in rows] for rows in sides]
                 assert_same_rows(*(_in_order(rows, copy) for rows in sides), spellings=True)
                 self.counts["comparisons"] += 1
                 self.counts["comparisons with rows"] += bool(expected)
@@ -101,6 +100,10 @@ class Trial:
 
 def _named(views, name):
     return next(view for view in views if view["_id"] == name)
+
+
+def _with_last(row, fields):
+    return dict(sorted(row.items(), key=lambda item: item[0] if item[0] in fields else ""))
 
 
 def _in_order(value, copy, name=""):
