@@ -29,7 +29,7 @@ def set_again(pipeline):
     """The fields that one stage may remove, or set to a missing value, and another sets."""
     touched = Counter()
     for name, spec in map(parts, all_stages(pipeline)):
-        if name in ("$set", "$addFields"):
+        if name in ("$set", "$addFields", "$project", "$replaceWith") and isinstance(spec, dict):
             touched.update(list(spec))
         elif name in ("$fill", "$setWindowFields"):
             touched.update(list(spec["output"]))
