@@ -62,7 +62,7 @@ async def measure(
         "overhead": overhead.measure,
     }
     at_the_largest = {
-        "builds": builds.measure,
+        "builds": partial(builds.measure, names=names),
         "load": load.measure,
         "bad_data": bad_data.measure,
         "memory": memory.measure,
@@ -94,7 +94,7 @@ def main() -> None:
         "--output", type=Path, default=Path("build/bench"), help="for the figures and the plot"
     )
     names = list(workloads.PIPELINES)
-    parser.add_argument("--workloads", nargs="+", choices=names, default=names, help="for `freshness`")
+    parser.add_argument("--workloads", nargs="+", choices=names, default=names, help="the kinds of view")
     parser.add_argument("--quick", action="store_true", help="the headline ratios, on 100,000 orders")
     if parser.parse_args().quick:
         parser.set_defaults(**QUICK)

@@ -1,7 +1,7 @@
 """First builds and reruns beside `$merge`, and reading the change log beside `find`."""
 
 import statistics
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 from benchmarks import rig
@@ -11,12 +11,12 @@ from materializer import Views
 from storage import DocumentStorage
 from storage.server.driver import Database, Document
 
-_WORKLOADS = ("projection", "by_customer")
+_WORKLOADS = ("projection", "join", "by_customer")
 
 
-async def measure(uri: str, db: Database, size: int) -> Document:
+async def measure(uri: str, db: Database, size: int, names: Sequence[str]) -> Document:
     found = {}
-    for name in _WORKLOADS:
+    for name in (name for name in _WORKLOADS if name in names):
         pipeline, storage = PIPELINES[name], DocumentStorage(db, name)
         merge = [*pipeline, {"$merge": "merged"}]
         result = found[name] = {"merge_first_s": await rig.timed(db.orders.aggregate(merge))}
