@@ -122,6 +122,7 @@ def make_plan(
         partitioning=partitioning,
         unpartitioned=frozenset(view.unpartitioned),
     )
+    _refuse_if_periodic(view, plan)
     return _summarised(plan, view)
 
 
@@ -183,6 +184,16 @@ def _summarised(plan: Plan, view: Definition) -> Plan:
             if strategy != "staged":
                 _refuse_if_incremental(view, reasons[-1], advice)
     return replace(plan, strategy=strategy, reason="; ".join(reasons), advice=tuple(advice))
+
+
+def _refuse_if_periodic(view: Definition, plan: Plan) -> None:
+    reasons = (node.head.description.reason for node in plan.nodes if node.head.is_periodic)
+    if view.together and (reason := next(reasons, None)) is not None:
+        raise ViewError(
+            f"The view has `together`, but it is right only as of its last `refresh_every`: {reason}.",
+            "Remove `together`.",
+            code="refused",
+        )
 
 
 def _refuse_if_incremental(view: Definition, reason: str, advice: list[str]) -> None:

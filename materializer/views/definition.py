@@ -95,6 +95,8 @@ class Definition(BaseModel):
     max_rows: Annotated[int, Field(gt=0), NOT_A_FLAG] | None = None
     max_tombstones: Count | None = None
     queue: Text | None = None
+    together: Text | None = None
+    """Views with the same name here commit in one transaction."""
     paused: StrictBool = False
     overwrite_target: StrictBool = False
     readers: Readers | None = None
@@ -215,6 +217,13 @@ class Definition(BaseModel):
             )
         return seconds
 
+    @field_validator("together")
+    @classmethod
+    def _together(cls, name: str, info: ValidationInfo) -> str:
+        if info.data.get("form") == "generations":
+            raise ValueError("needs the form 'versioned', whose pages have an `as_of`; remove one of the two")
+        return name
+
     @field_validator("readers", mode="plain", json_schema_input_type=Readers)
     @classmethod
     def _readers(cls, value: Any, info: ValidationInfo) -> Readers:
@@ -241,6 +250,7 @@ class Declared:
     id: Any
     digest: str
     queue: str | None
+    together: str | None
     target: str
     partition: Any
     definition: Definition | ViewError
@@ -257,11 +267,13 @@ class Declared:
             definition = error
             if error.code == "cycle":  # the other readers of that collection do not depend on this view
                 fields = document
-        queue, target = document.get("queue"), fields.get("target") or document["_id"]
+        queue, together = document.get("queue"), document.get("together")
+        target = fields.get("target") or document["_id"]
         return cls(
             id=document["_id"],
             digest=digest_of(document),
             queue=queue if isinstance(queue, str) else None,
+            together=together if isinstance(together, str) and together else None,
             target=str(target),
             partition=canonical(document.get("partition")),
             definition=definition,

@@ -14,6 +14,10 @@ class Footprint:
     target: str
     partition: Any
     reads: Mapping[str, Any]
+    queue: str | None = None
+    together: str | None = None
+    keeps_time: bool = True
+    """False if it is paused, or right only as of its `refresh_every`. Its target is then any collection."""
 
 
 def upstream_views(footprints: Mapping[str, Footprint]) -> dict[str, frozenset[str]]:
