@@ -1,7 +1,7 @@
 """Running coroutines side by side, and waiting, without leaving a task behind."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Iterable
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -9,6 +9,8 @@ A = TypeVar("A")
 B = TypeVar("B")
 
 _CANCEL_AGAIN = 1.0
+_QUIET_PASSES = 3
+"""Of the event loop. A task that starts another and waits for it takes so many to go on."""
 
 
 async def together(first: Awaitable[A], second: Awaitable[B]) -> tuple[A, B]:
@@ -62,3 +64,11 @@ async def set_within(event: asyncio.Event, seconds: float) -> None:
     with suppress(TimeoutError):
         async with asyncio.timeout(seconds):
             await event.wait()
+
+
+async def until_quiet(count: Callable[[], int]) -> None:
+    """Let the tasks that are ready run, for as long as they raise the count. It waits for no input."""
+    last, quiet = count(), 0
+    while quiet < _QUIET_PASSES:
+        await asyncio.sleep(0)
+        last, quiet = count(), quiet + 1 if count() == last else 0

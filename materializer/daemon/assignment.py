@@ -7,15 +7,16 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from hashlib import blake2b
 
-from materializer.views.dependencies import all_upstream
-
 
 def assign(
     queues: Mapping[str, str | None],
-    upstream: Mapping[str, frozenset[str]],
+    families: Mapping[str, frozenset[str]],
     daemons: Mapping[str, Sequence[str]],
 ) -> dict[str, str]:
-    """Give each view's daemon. `queues` has each view's queue, or None if any daemon will do."""
+    """Give each view's daemon. `queues` has each view's queue, or None if any daemon will do.
+
+    The views of a family go to one daemon, where they can agree on their cuts.
+    """
     by_queue: defaultdict[str | None, set[str]] = defaultdict(set)
     for view, queue in queues.items():
         by_queue[queue].add(view)
@@ -25,18 +26,14 @@ def assign(
         if len(serving) == 1:
             assigned |= dict.fromkeys(views, serving[0])
         elif serving:
-            assigned |= _share(_families(views, upstream), serving)
+            assigned |= _share(_among(views, families), serving)
     return assigned
 
 
-def _families(views: set[str], upstream: Mapping[str, frozenset[str]]) -> list[list[str]]:
-    """A view with several inputs stays with them, so that it can see when they have all settled."""
-    family = {view: frozenset([view]) for view in views}
-    for view in views:
-        if len(upstream.get(view, ())) > 1:
-            joined = family[view].union(*(family[above] for above in all_upstream(upstream, view) & views))
-            family |= dict.fromkeys(joined, joined)
-    return sorted(map(sorted, set(family.values())), key=lambda members: (-len(members), members))
+def _among(views: set[str], families: Mapping[str, frozenset[str]]) -> list[list[str]]:
+    """Those parts of the families that are in one queue, the largest first."""
+    whole = {families.get(view, frozenset([view])) for view in views}
+    return sorted((sorted(family & views) for family in whole), key=lambda members: (-len(members), members))
 
 
 def _share(families: list[list[str]], daemons: list[str]) -> dict[str, str]:

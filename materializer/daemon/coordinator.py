@@ -15,13 +15,14 @@ from bson import Timestamp
 
 from materializer.catalog.edition import Edition
 from materializer.daemon.assignment import assign
-from materializer.daemon.commenting import Commenting
 from materializer.daemon.host import Host
 from materializer.daemon.registry import Registry, Spec
 from materializer.daemon.reporter import Reporter
+from materializer.daemon.rounds.scheduler import Scheduler
+from materializer.daemon.rounds.seat import Seat
 from materializer.daemon.routing.catch_up import CatchUp
 from materializer.daemon.routing.lane import PartitionLane
-from materializer.daemon.routing.router import Router, has_partition
+from materializer.daemon.routing.router import Router
 from materializer.daemon.worker.worker import Worker
 from materializer.engine.cleanup import drop_orphans
 from materializer.feed.cuts import Cut
@@ -31,6 +32,7 @@ from materializer.records.leases import release
 from materializer.records.table_names import ROWS, partial_name
 from materializer.targets.ownership import TARGET_TAKEN
 from materializer.views.definition import name_of_id
+from materializer.views.ties import Ties
 from storage.log import LOGS, tombstones_of
 from storage.server.driver import Document, bookkeeping, find
 
@@ -60,6 +62,9 @@ class Coordinator:
         self.reporter = Reporter(host, self.workers, self.applied, self.saw_members, self._unrouted)
         partitions = Router(host.feed.db, host.settings.partition_field)
         self.lane = PartitionLane(host.stream, partitions, self.reporter.routed)
+        self.seats: dict[str, Seat] = {}
+        self.schedulers = Scheduler(host), Scheduler(replace(host, feed=self.lane))
+        """For the views that take their cuts from the feed, and from the lane."""
         self.ready = asyncio.Event()
         self._host, self._died, self._db = host, died, host.feed.db
         self._registry = Registry(self._db, host.settings, host.place, edition)
@@ -76,6 +81,10 @@ class Coordinator:
     @property
     def specs(self) -> Mapping[str, Spec]:
         return self._registry.specs
+
+    @property
+    def ties(self) -> Ties:
+        return self._registry.ties
 
     @property
     def edition(self) -> Edition:
@@ -110,6 +119,8 @@ class Coordinator:
         self.lane.offer(cut)
         if ticks := cut.control.pop(TICKS, None):
             self.reporter.ticked(nudged=NUDGE in ticks)
+            for scheduler in self.schedulers if NUDGE in ticks else ():
+                scheduler.hurry()
         if cut.control or cut.redefined or cut.reindexed or cut.gap:
             self._note(cut)
 
@@ -189,13 +200,13 @@ class Coordinator:
         if self._closing or not self._reassign:
             return
         self._reassign = False
-        settings, upstream = self._host.settings, self._registry.upstream
+        settings = self._host.settings
         queues: dict[str, str | None] = dict.fromkeys(self._leased)
         for name, spec in self.specs.items():
             queues[name] = (spec.declared and spec.declared.queue) or settings.default_queue
         mine = self._mine = {
             name
-            for name, daemon in assign(queues, upstream, self._daemons).items()
+            for name, daemon in assign(queues, self.ties.families, self._daemons).items()
             if daemon == self._host.id
         }
         for name, worker in list(self.workers.items()):
@@ -208,15 +219,18 @@ class Coordinator:
             if (old is None or old.is_stopping) and not self._news.concerns(spec):
                 self._start(spec, old)
             if name in self.workers:
-                self._update(self.workers[name], upstream.get(name, frozenset()))
+                self._update(self.workers[name])
         both = zip(self._router.collections, self.lane.router.collections, strict=True)
+        for scheduler in self.schedulers:
+            scheduler.poke()
         self._host.stream.watch(*(whole | partitioned for whole, partitioned in both))
 
     def _start(self, spec: Spec, predecessor: Worker | None) -> None:
         self._host.troubles.forget(spec.name)
-        feed = self.lane if has_partition(spec) else self._host.feed
-        host = replace(self._host, db=Commenting(self._host.db, spec.name), feed=feed)
-        worker = self.workers[spec.name] = Worker(host, spec, self)
+        feed = self.lane if spec.is_in_lane else self._host.feed
+        host = replace(self._host, db=self._host.db_for([spec.name]), feed=feed)
+        worker = self.workers[spec.name] = Worker(host, spec, self, self.schedulers[spec.is_in_lane])
+        self.seats[spec.name] = worker.seat
         if worker.maintainer is not None:
             self._router_of(worker).add(worker)
             worker.ask(self._requests.get(spec.name))
@@ -228,14 +242,17 @@ class Coordinator:
         task.add_done_callback(lambda _: self._ended(worker))
 
     def _router_of(self, worker: Worker) -> Router:
-        return self.lane.router if has_partition(worker.spec) else self._router
+        return self.lane.router if worker.spec.is_in_lane else self._router
 
     def _unrouted(self, worker: Worker) -> Cut | None:
         return self.lane.unrouted if worker in self.lane.router else None
 
-    def _update(self, worker: Worker, inputs: frozenset[str]) -> None:
-        if worker.status.inputs != inputs:
-            worker.status.inputs = inputs
+    def _update(self, worker: Worker) -> None:
+        status, ties, name = worker.status, self.ties, worker.spec.name
+        inputs = ties.upstream.get(name, frozenset())
+        tied = inputs, inputs - ties.followed.get(name, inputs), frozenset(ties.group_of(name)) - {name}
+        if (status.inputs, status.plain_inputs, status.fellows) != tied:
+            status.inputs, status.plain_inputs, status.fellows = tied
             self.report(worker, at_once=True)
         if worker.maintainer is not None and worker.status.error is not None:
             worker.maintainer.retry(TARGET_TAKEN)
@@ -253,7 +270,7 @@ class Coordinator:
         if task.cancelled() or task.exception():
             worker.retire(abort=True)  # it has the lease, so the heartbeat must still call it behind
         elif self.workers.get(name) is worker:
-            del self.workers[name]
+            del self.workers[name], self.seats[name]
             self._host.troubles.forget(name)
             if name not in self._mine or name not in self.specs:  # else it was edited, and carries on here
                 self._host.metrics.forget(name)

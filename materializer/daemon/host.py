@@ -2,7 +2,7 @@
 
 import asyncio
 import random
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,8 +11,11 @@ from pymongo.errors import PyMongoError
 
 from materializer.catalog.server import Server
 from materializer.clock import Clock
+from materializer.daemon.budget import Budget
+from materializer.daemon.commenting import Commenting
 from materializer.daemon.metrics import Metrics
 from materializer.daemon.slots import Slots
+from materializer.engine.transactions import Transactions
 from materializer.feed.feed import Cuts, Feed
 from materializer.settings import Settings
 from materializer.targets.generations import GenerationOptions
@@ -21,13 +24,13 @@ from materializer.troubles import Troubles
 from materializer.views.definition import Definition
 from storage.server.driver import Database
 from storage.server.faults import message_of
-from storage.server.transaction import Backoff
 
 log = structlog.get_logger()
 
 OPENING = 8
 """How many views may be claiming or opening at once."""
 _CONFLICT_WAIT = 0.01
+_LONGEST_COMMENT = 1000
 
 
 @dataclass
@@ -55,6 +58,10 @@ class Host:
     """Where every duty and worker reports its failures and successes."""
     stream: Feed
     """The feed itself, for the daemon's own duties. Views use `feed`."""
+    plain_db: Database
+    """As `db`, but its commands name no view."""
+    budget: Budget
+    """Of all rounds."""
     claims: Claims = field(default_factory=Claims)
     opening: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(OPENING))
     tidying: set["asyncio.Task[None]"] = field(default_factory=set)
@@ -63,14 +70,19 @@ class Host:
         self.claims.made += 1
         return self.claims.made
 
-    def backoff(self, view: str) -> Backoff:
-        """The wait before a commit that met a conflict is sent again."""
+    def db_for(self, views: Sequence[str]) -> Database:
+        """The database for steps, with a comment that names these views in each command."""
+        return Commenting(self.plain_db, ", ".join(dict.fromkeys(views))[:_LONGEST_COMMENT])
 
-        async def wait(retry: int) -> None:
-            self.metrics.conflicts.labels(view).inc()
+    def transactions(self, views: Sequence[str]) -> Transactions:
+        """For the writes of these views."""
+
+        async def wait_after_conflict(retry: int) -> None:
+            if len(views) == 1:  # else it is not known whose it is
+                self.metrics.conflicts.labels(*views).inc()
             await self.clock.sleep(_CONFLICT_WAIT * retry * random.uniform(0.5, 1.5))
 
-        return wait
+        return Transactions(self.db_for(views), self.slots.session, wait_after_conflict)
 
     def tidy(self, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
         """Delete in the background what nothing refers to. If that fails, the next rebuild does it."""

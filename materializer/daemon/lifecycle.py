@@ -20,6 +20,7 @@ from materializer.catalog.edition import read_edition
 from materializer.catalog.server import connection_fault
 from materializer.catalog.uri import reduced
 from materializer.clock import Clock
+from materializer.daemon.budget import Budget
 from materializer.daemon.connecting import daemon_connections
 from materializer.daemon.coordinator import Coordinator
 from materializer.daemon.host import Host
@@ -169,11 +170,14 @@ class Materializer:
             server,
             self._troubles,
             feed,
+            db,
+            Budget(settings.max_load, self._clock),
         )
         coordinator = await self._join(host)
         duties = (
             coordinator.serve,
             coordinator.lane.serve,
+            *(scheduler.serve for scheduler in coordinator.schedulers),
             coordinator.catch_up.serve,
             coordinator.reporter.serve,
             Survey(host, coordinator).serve,

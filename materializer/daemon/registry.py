@@ -1,10 +1,11 @@
 """Every view of the database, planned, and how they depend on each other."""
 
 import asyncio
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Set
 from dataclasses import dataclass, field, replace
 
 import structlog
+from more_itertools import map_reduce
 from pymongo.read_concern import ReadConcern
 
 from materializer.catalog.collections import Catalog
@@ -15,7 +16,8 @@ from materializer.records import VIEWS
 from materializer.settings import Settings
 from materializer.targets.placement import Placement, place
 from materializer.views.definition import Declared, Definition, name_of_id
-from materializer.views.dependencies import Footprint, cycles, upstream_views
+from materializer.views.dependencies import Footprint, cycles
+from materializer.views.ties import Ties
 from storage.server.driver import Database, bookkeeping, find
 
 log = structlog.get_logger()
@@ -34,6 +36,10 @@ class Spec:
     problem: ViewError | None = None
     edition: Edition | None = None
     """The server that the view was planned for."""
+    follows: Mapping[str, frozenset[str]] = field(default_factory=dict)
+    """The views that it follows, by their targets."""
+    is_in_lane: bool = False
+    """Whether it takes its cuts from the lane of views with a partition, as all of its family then do."""
 
     @property
     def view(self) -> Definition:
@@ -54,6 +60,13 @@ class Spec:
     def runs(self) -> bool:
         return self.planned is not None and self.problem is None and not self.paused
 
+    @property
+    def has_partition(self) -> bool:
+        """Whether the router may have to read documents to tell which changes concern the view."""
+        return self.runs and (
+            self.view.partition is not None or bool(self.placement and self.placement.form.scope)
+        )
+
 
 class Registry:
     def __init__(
@@ -62,7 +75,7 @@ class Registry:
         self.edition = edition
         """The server to plan for. A change to it needs a `reload`."""
         self.specs: dict[str, Spec] = {}
-        self.upstream: dict[str, frozenset[str]] = {}
+        self.ties = Ties({})
         self._db = db
         # An edit that is rolled back gives no event, so it must never be read.
         self._definitions = bookkeeping(db, VIEWS).with_options(read_concern=ReadConcern("majority"))
@@ -71,13 +84,15 @@ class Registry:
         self._catalog = Catalog(db)
         self._alone: dict[str, Spec] = {}
         """Each view as it would be if there were no others."""
+        self._tied_from: dict[str, Spec] = {}
+        """What each of `specs` was made from."""
 
     async def reload(self) -> None:
         self._catalog = Catalog(self._db)
         documents = await find(self._definitions, {})
         declared = await asyncio.to_thread(lambda: list(map(Declared.of, documents)))
         self._alone = {view.name: await self._plan(view) for view in declared}
-        self._relate()
+        await self._relate()
 
     async def update(self, view_ids: list[object], collections: set[str]) -> None:
         """Read these definitions again, and plan again the views that read these collections."""
@@ -96,7 +111,7 @@ class Registry:
             else:
                 self._alone[name] = await self._plan(declared)
         if stale:
-            self._relate()
+            await self._relate()
 
     async def _plan(self, declared: Declared) -> Spec:
         spec, view = Spec(declared.name, declared, edition=self.edition), declared.definition
@@ -109,12 +124,16 @@ class Registry:
         for warning in view.warnings:
             log.warning("doubtful_definition", view=spec.name, warning=warning)
         spec = replace(spec, facts=await self._catalog.facts_for(view))
+        spec = await self._with_plan(spec, setting)
+        for warning in spec.planned.warnings if spec.planned else ():
+            log.warning("doubtful_definition", view=spec.name, warning=warning)
+        return spec
+
+    async def _with_plan(self, spec: Spec, setting: Setting) -> Spec:
         try:
-            placement = self._placement_of(view)
+            placement = self._placement_of(spec.view)
             # In a thread, so that a very large pipeline does not hold up the other views.
-            plan = await asyncio.to_thread(make_plan, view, spec.facts, placement.setting(setting))
-            for warning in plan.warnings:
-                log.warning("doubtful_definition", view=spec.name, warning=warning)
+            plan = await asyncio.to_thread(make_plan, spec.view, spec.facts, placement.setting(setting))
             return replace(spec, planned=plan, placement=placement)
         except ViewError as error:
             return replace(spec, problem=error)
@@ -132,20 +151,46 @@ class Registry:
         except ViewError:
             return place(view, self._settings)
 
-    def _relate(self) -> None:
-        self.upstream = upstream_views({name: _footprint(spec) for name, spec in self._alone.items()})
-        circles = cycles(self.upstream)
-        specs = {}
-        for name, spec in self._alone.items():
-            problem = _in_cycle(circles[name]) if name in circles else self._unreadable(self.upstream[name])
-            old = self.specs.get(name)
-            if problem is None or spec.problem is not None:
-                specs[name] = spec
-            elif old and old.facts is spec.facts and str(old.problem) == str(problem):
+    async def _relate(self) -> None:
+        """Tie the views to each other. A view whose ties are as before keeps its spec, and so its worker."""
+        alone = self._alone
+        storages = {name for spec in alone.values() for name, facts in spec.facts.items() if facts.is_storage}
+        footprints = {name: self._footprint(spec, storages) for name, spec in alone.items()}
+        ties, specs = Ties(footprints), {}
+        circles, refusals = cycles(ties.upstream), ties.refusals()
+        in_lane = {ties.families[name] for name, spec in alone.items() if spec.has_partition}
+        for name, spec in alone.items():
+            problem = _in_cycle(circles[name]) if name in circles else self._unreadable(ties.upstream[name])
+            problem = spec.problem or problem or refusals.get(name)
+            inputs = () if problem else ties.followed[name]
+            follows = dict(map_reduce(inputs, lambda each: footprints[each].target, None, frozenset))
+            is_in_lane, old = ties.families[name] in in_lane, self.specs.get(name)
+            is_same = old and (old.follows, old.is_in_lane, str(old.problem)) == (
+                follows,
+                is_in_lane,
+                str(problem),
+            )
+            if old and is_same and self._tied_from[name] is spec:
                 specs[name] = old
-            else:
-                specs[name] = replace(spec, problem=problem)
-        self.specs = specs
+                continue
+            specs[name] = replace(spec, problem=problem, follows=follows, is_in_lane=is_in_lane)
+            if follows:
+                setting = replace(spec.plan.setting, followed=tuple(sorted(follows)))
+                specs[name] = await self._with_plan(specs[name], setting)
+        self.specs, self.ties, self._tied_from = specs, ties, dict(alone)
+
+    def _footprint(self, spec: Spec, storages: Set[str]) -> Footprint:
+        declared = spec.declared
+        assert declared is not None
+        queue = declared.queue or self._settings.default_queue
+        if spec.planned is None or spec.placement is None:
+            # If it has never run, its target is any collection, which may well be the application's.
+            keeps_time = declared.target in storages and not spec.paused
+            return Footprint(declared.target, declared.partition, {}, queue, declared.together, keeps_time)
+        view, plan = spec.view, spec.plan
+        reads = {name: view.partition if read.confined else None for name, read in plan.inputs.items()}
+        keeps_time = not (view.paused or plan.periodic)
+        return Footprint(view.target, spec.placement.form.partition, reads, queue, view.together, keeps_time)
 
     def _unreadable(self, inputs: Iterable[str]) -> ViewError | None:
         for name in sorted(inputs):
@@ -156,14 +201,6 @@ class Registry:
                     code="refused",
                 )
         return None
-
-
-def _footprint(spec: Spec) -> Footprint:
-    assert spec.declared is not None
-    if spec.planned is None or spec.placement is None:
-        return Footprint(spec.declared.target, spec.declared.partition, {})
-    reads = {name: spec.view.partition if read.confined else None for name, read in spec.plan.inputs.items()}
-    return Footprint(spec.view.target, spec.placement.form.partition, reads)
 
 
 def _in_cycle(members: tuple[str, ...]) -> ViewError:

@@ -12,6 +12,7 @@ from materializer.engine.costs import Costs
 from materializer.engine.engine import Engine
 from materializer.engine.failures.diagnosis import Diagnosis
 from materializer.engine.freezer import Freezer
+from materializer.engine.inputs import InputRows
 from materializer.engine.limits import StepLimits
 from materializer.engine.progress import Progress, progress_of
 from materializer.engine.request import StepRequest
@@ -23,6 +24,7 @@ __all__ = [
     "Diagnosis",
     "Engine",
     "Freezer",
+    "InputRows",
     "Progress",
     "Rebuild",
     "Replan",

@@ -17,28 +17,29 @@ _STAGES_A_COMMAND = 100
 """The server's limit is 1,000 or 200, by its version and build, and an operator adds stages of its own."""
 
 
-def commands_for(query: Query, *, splits: bool) -> list[list[Stage]]:
+def commands_for(query: Query, time_of: Callable[[str], object], *, splits: bool) -> list[list[Stage]]:
     """The stages of each command, which gets the output of the one before.
 
-    One command reads sources at the cut or reads tables, never both: their last commit may be later. It also
-    has one collation, so `splits` keeps the query's own stages apart from the later ones.
+    One command reads at one time. Sources are read at the cut, while tables and the targets of followed views
+    are read after commits that may be later. A command also has one collation, so `splits` keeps the query's
+    own stages apart from the later ones.
     """
-    commands, reading = [list(query.stages)], _reads(query.stages, query.collection)
+
+    def reads(stages: Pipeline, collection: str | None = None) -> object:
+        name = collection or next(iter(collections_in(stages)), None)
+        return name and ("tables" if is_table(name) else time_of(name))
+
+    commands, reading = [list(query.stages)], reads(query.stages, query.collection)
     if splits and query.later:
         commands, reading = [*commands, []], None
     for stage in query.later:
-        kind = _reads([stage])
+        kind = reads([stage])
         if len(commands[-1]) >= _STAGES_A_COMMAND or (kind and reading and kind != reading):
             commands.append([])
             reading = None
         commands[-1].append(stage)
         reading = reading or kind
     return commands
-
-
-def reads_sources(stages: Pipeline, collection: str | None) -> bool:
-    """Whether one such command reads the user's collections."""
-    return _reads(stages, collection) == "sources"
 
 
 def with_tables(stages: Pipeline, collection_for: Callable[[str], str]) -> list[Stage]:
@@ -50,8 +51,3 @@ def with_tables(stages: Pipeline, collection_for: Callable[[str], str]) -> list[
             stage = {name: {**spec, "coll" if name == "$unionWith" else "from": collection_for(collection)}}
         bound.append(stage)
     return bound
-
-
-def _reads(stages: Pipeline, collection: str | None = None) -> str | None:
-    name = collection or next(iter(collections_in(stages)), None)
-    return name and ("tables" if is_table(name) else "sources")

@@ -3,14 +3,16 @@
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from functools import partial
+from typing import NamedTuple
 
 from pymongo.errors import DuplicateKeyError, OperationFailure
 
 from materializer.engine.limits import StepLimits
-from materializer.engine.signals import StepTooLarge
-from materializer.engine.state import ViewState
-from materializer.engine.write_set import RowWrites, WriteSet
+from materializer.engine.request import Turn
+from materializer.engine.signals import StepTooLarge, Withheld
+from materializer.engine.state import Phase, ViewState
+from materializer.engine.write_set import RowWrites, Size, WriteSet
 from materializer.errors import ViewError
 from materializer.records.leases import Lease
 from materializer.records.table_names import SCRATCH, partial_name
@@ -21,7 +23,7 @@ from materializer.targets.refusals import is_too_large, refused_rows
 from materializer.targets.target import Commit, Target
 from storage.server.driver import Document
 from storage.server.faults import Fault, calls_for_less, fault_of, message_of
-from storage.server.transaction import Backoff, transact
+from storage.server.transaction import Transact
 from storage.writing.change import Change
 
 
@@ -53,8 +55,7 @@ class Committer:
     lease: Lease
     target: Target
     limits: StepLimits
-    session: Any
-    backoff: Backoff
+    turn: Turn
     report: Callable[[float], None]
     """Is told what share of the rows is written, if they take several transactions."""
     dropped_indexes: bool = False
@@ -128,10 +129,12 @@ class Committer:
         """A new build's tables are recorded only when its first step ends, so a failure leaves the old."""
         tables, lease = self.write_set.tables, self.lease
         is_recorded = self.write_set.ends_step or lease.tables == state.tables
+        if self.target.plan.reads_the_past:  # its next step takes what it has read from a snapshot
+            await self._after_inputs(state)
         stored = self._to_store(state, lease.rows) if is_recorded else None
         fence = lease.signature() if stored is None else lease.fence(stored)
         try:
-            await transact(self.target.db, self.session, [fence, *tables.writes()], self.backoff)
+            await self.turn.commit([fence, *tables.writes()])
         except OperationFailure as error:
             if calls_for_less(error, tables.bytes) and self.limits.shrink(tables.count, tables.bytes):
                 raise StepTooLarge from error
@@ -164,7 +167,7 @@ class Committer:
     async def _refusals(self, changes: Sequence[Change]) -> list[Refusal]:
         """The first few, since one may be enough to stop the view."""
         refusals: list[Refusal] = []
-        async with aclosing(refused_rows(self.target, self.session, changes)) as found:
+        async with aclosing(refused_rows(self.target, self.turn.transactions.try_out, changes)) as found:
             async for change, error in found:
                 refusals.append(Refusal(change, error))
                 if self.target.plan.failures is None or len(refusals) > self.target.view.max_skipped:
@@ -188,11 +191,35 @@ class Committer:
             )
 
     async def _transact(self, changes: Sequence[Change], state: ViewState, rows: RowWrites) -> None:
+        if state.is_whole:
+            try:
+                return await self._publish(changes, state, rows)
+            except Withheld:
+                state.phase, state.right_at = Phase.WAITING, self.lease.right_at
+                state.together = self.target.view.together
+        await self._after_inputs(state)
+        await self.turn.withhold()
+        return await self._send(changes, state, rows, self.turn.commit)
+
+    async def _publish(self, changes: Sequence[Change], state: ViewState, rows: RowWrites) -> None:
+        """Commit a whole result, in the same transaction as the followed views' or a later one."""
+        tables = self.write_set.tables
+        size = Size(max(len(changes), tables.count), sum(change.size for change in changes) + tables.bytes)
+        await self._send(changes, state, rows, partial(self.turn.publish, size=size, stopped=rows.stopped))
+        await self._after_inputs(state)
+
+    async def _after_inputs(self, state: ViewState) -> None:
+        times = await self.turn.inputs_committed()
+        state.inputs.committed(times, keeps_times=self.target.plan.reads_the_past)
+
+    async def _send(
+        self, changes: Sequence[Change], state: ViewState, rows: RowWrites, transact: Transact
+    ) -> None:
         stored = self._to_store(state, self.target.row_count + self.target.growth(changes))
         along = [self.lease.fence(stored), *self.write_set.tables.writes()]
         as_of = state.time if state.is_whole else None
         await self.target.write(
-            Commit(changes, along, as_of, not state.is_whole, self.session, self.backoff, rows.stopped)
+            Commit(changes, along, as_of, not state.is_whole, transact, self.turn.commit, rows.stopped)
         )
         self._committed(stored)
 

@@ -1,20 +1,23 @@
 """A step's reads: of the sources at its cut, and of the tables with its own writes. None of them commits."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from bson import DatetimeMS, Timestamp
 
 from materializer.batching import in_chunks
 from materializer.catalog.collections import facts_of
-from materializer.engine.commands import commands_for, reads_sources, with_tables
+from materializer.engine.commands import commands_for, with_tables
 from materializer.engine.costs import Costs
+from materializer.engine.inputs import InputRows
 from materializer.engine.pending import PendingWrites
+from materializer.engine.shared_reads import Share
 from materializer.engine.signals import Refused
 from materializer.engine.tables import Tables, is_table
-from materializer.feed.snapshots import MANY, Batches, Snapshot, collect
+from materializer.feed.snapshots import MANY, Batches, Snapshot, collect, find_raw
 from materializer.operators.base.keys import Keys, Selection
 from materializer.operators.base.operator import Head
 from materializer.operators.base.queries import HORIZON, IS_HELD, Query, literal_documents
@@ -26,7 +29,7 @@ from materializer.plan import Plan
 from materializer.plan.rewrites import guards_first
 from materializer.targets.freezing import Horizon
 from materializer.targets.naming import Naming
-from storage.server.driver import bookkeeping, list_collections
+from storage.server.driver import Document, list_collections
 from storage.server.faults import is_refusal
 from storage.values import raw
 from storage.values.raw import Encoded, Key, Wrapped
@@ -46,6 +49,15 @@ class StepContext:
     costs: Costs
     as_written: bool
     """Whether stages run exactly as they are, without their guards being put first."""
+    inputs: InputRows
+    share: Share | None
+    """Runs a small read along with those of other views, if any step at the same moment."""
+    is_diagnosing: bool = False
+    """Whether it only looks for the cause of an error, for which nearly the right snapshot will do."""
+
+    def time_of(self, collection: str) -> Timestamp:
+        """The snapshot in which a collection is right for the cut."""
+        return max(self.as_of, self.inputs.times.get(collection, self.as_of))
 
     @property
     def variables(self) -> Mapping[str, Any]:
@@ -73,7 +85,8 @@ class StepContext:
     async def batches(self, query: Query, *, many: bool = False) -> Batches:
         if self.pending.count and self._misses_writes(query):
             raise RuntimeError("A query would read a table without the step's own writes to it.")
-        first, *others = commands_for(query, splits=self.needs_two_collations(query))
+        query = self.inputs.laid_over(query, is_collated=self.plan.collation is not None)
+        first, *others = commands_for(query, self.time_of, splits=self.needs_two_collations(query))
         if query.collection is None and not query.stages:
             found = self._through(_given(list(query.documents)), first)
         else:
@@ -89,17 +102,23 @@ class StepContext:
 
     async def get(self, table: Table, ids: Collection[Key]) -> dict[Key, Encoded]:
         found = self.pending.written(table, ids)
-        collection = bookkeeping(self.tables.db, self.collection_for(table.alias))
+        name = self.collection_for(table.alias)
         collation = None if table.id_collation == SIMPLE else dict(table.id_collation)
         with self.costs.waiting():
             for chunk in in_chunks([id_ for id_ in ids if id_ not in found], len):
-                query = Keys(chunk).on(table.id_field)
-                async for data in collection.find_raw_batches(
-                    query, batch_size=len(chunk) + 1, collation=collation
-                ):
-                    found.update((id_of(table.content(each)), each) for each in raw.split(data))
+                stored = await collect(self.find(name, Keys(chunk).on(table.id_field), len(chunk), collation))
+                found.update((id_of(table.content(each)), each) for each in stored)
         found |= self.pending.written(table, found) if collation else {}
         return {id_: document for id_, document in found.items() if document}
+
+    def find(
+        self, collection: str, query: Document, expected: int, collation: Document | None = None
+    ) -> Batches:
+        """The present documents of a table or of the target that match, of which about `expected` do."""
+        alone = partial(find_raw, self.tables.db, collection, query, expected, collation)
+        if self.share is None or collation or expected > MANY:
+            return alone()
+        return _or_else(partial(self.share, collection, [{"$match": query}], None), alone)
 
     async def count(self, collection: str, scope: Mapping[str, Any], at_most: int) -> int:
         documents = self.tables.db[self.collection_for(collection)]
@@ -163,11 +182,25 @@ class StepContext:
     def _run(
         self, collection: str | None, stages: Pipeline, collation: Collation | None, *, many: bool
     ) -> Batches:
-        time = self.as_of if reads_sources(stages, collection) else None
+        time = self._snapshot_for(collection, stages)
         snapshot = Snapshot(self.tables.db, time, {"let": self.variables} if self.horizon else {})
         collation = self.plan.collation and (collation or self.plan.collation)
-        name = collection and self.collection_for(collection)
-        return self.costs.timed(snapshot.batches(name, self.prepared(stages), collation, many=many))
+        name, prepared = collection and self.collection_for(collection), self.prepared(stages)
+        alone = partial(snapshot.batches, name, prepared, collation, many=many)
+        if self.share is None or many or collation or self.horizon:
+            return self.costs.timed(alone())
+        return self.costs.timed(_or_else(partial(self.share, name, prepared, time), alone))
+
+    def _snapshot_for(self, collection: str | None, stages: Pipeline) -> Timestamp | None:
+        """The time at which one command reads. None is the present, for tables."""
+        joined = collections_in(stages) if collection is None or self.inputs.differ_from_the_cut else set()
+        names = [name for name in joined | {collection} if name and not is_table(name)]
+        times = set(map(self.time_of, names))
+        if len(times) > 1 or joined & self.inputs.overlays.keys():
+            if not self.is_diagnosing:
+                raise RuntimeError("A command would read collections that are right at different times.")
+            self.inputs.was_approximate = True
+        return max(times, default=None)
 
     async def _through(self, documents: Batches, stages: Pipeline) -> Batches:
         async with aclosing(documents):
@@ -206,6 +239,17 @@ def chunks_of(selection: Selection) -> Iterable[Selection]:
 
 def _named_by(query: Query) -> set[str]:
     return {*collections_in(query.stages), *filter(None, [query.collection])}
+
+
+async def _or_else(
+    shared: Callable[[], Awaitable[list[Encoded] | None]], alone: Callable[[], Batches]
+) -> Batches:
+    if (found := await shared()) is None:
+        async with aclosing(alone()) as batches:
+            async for batch in batches:
+                yield batch
+    elif found:
+        yield found
 
 
 async def _given(documents: list[Encoded]) -> Batches:

@@ -7,10 +7,8 @@ the previous cut.
 from collections import Counter
 from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
 from contextlib import aclosing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
-
-from bson import Timestamp
 
 from materializer.engine.context import StepContext, chunks_of
 from materializer.engine.limits import StepLimits
@@ -75,14 +73,13 @@ class EdgePropagator:
                     size += len(difference.new or difference.stored or b"")
         await self._apply(table, held)
 
-    async def diff_snapshots(self, keys: Keys, before: Timestamp, built: KeyRange) -> None:
-        """Give an inlet with no table the difference between the keys' output at `before` and at the cut.
+    async def diff_snapshots(self, keys: Keys, then: StepContext, built: KeyRange) -> None:
+        """Give an inlet with no table the difference between the keys' output `then` and at the cut.
 
         That must happen exactly once, so it commits with the new state. It can read ahead, because such an
         inlet is fed by a plain scan, which reads no table.
         """
         stages = [*built.of_documents(), *(self.edge.for_many if len(keys.keys) > MANY else self.edge.stages)]
-        then = replace(self.context, as_of=before)
 
         async def read(chunk: Selection) -> tuple[list[Encoded], list[Encoded]]:
             return await together(
@@ -98,7 +95,7 @@ class EdgePropagator:
                 self._refuse_if_too_large(len(keys.keys))
 
     async def add_range(self, selection: KeyRange, size: int) -> None:
-        """As `diff_snapshots`, for keys with no last output."""
+        """Give an inlet with no table the output of keys that had none before."""
         async with aclosing(self.context.output(self.head, [selection], self.edge.for_many)) as batches:
             async for batch in batches:
                 await self._absorb([], self._counted(batch))

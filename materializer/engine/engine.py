@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager, closing
+from dataclasses import replace
 
 from bson import Timestamp
 
@@ -13,9 +14,10 @@ from materializer.engine.cleanup import drop_partials, drop_tables
 from materializer.engine.committer import Committer
 from materializer.engine.context import StepContext
 from materializer.engine.dirty import Dirty
-from materializer.engine.failures.diagnosis import Diagnosis
+from materializer.engine.failures.diagnosis import Diagnosis, unless_in_doubt
 from materializer.engine.freezer import Freezer, with_stopped
 from materializer.engine.inheritance import check_inheritable, inherit, needs_inheriting
+from materializer.engine.inputs import InputRows
 from materializer.engine.limits import StepLimits
 from materializer.engine.pending import PendingWrites
 from materializer.engine.progress import progress_of
@@ -79,13 +81,20 @@ class Engine:
         if state.fallbacks != self.plan.fallbacks or len(state.dirty) != len(self.plan.nodes):
             return "replanned"
         if state.is_whole and not self.target.finished:
-            return "interrupted"
+            if state.together is None:
+                return "interrupted"
+            state.phase = Phase.WAITING  # another view of its group has taken its `as_of` away
         if not await Tables(self.target.db, self.plan, state.tables).exist():
             return "drift"
         if self.target.is_writing_aside and state.phase not in PASS_OVER_ROWS:
             state.mark(len(state.dirty) - 1, Everything("interrupted"), 0)
         if not await resume_fill(self.lease, self.plan, state):
             return "drift"
+        if self.plan.reads_the_past and state.time == state.noted and state.time:
+            if not await state.inputs.find_commits(self.target.db, state.time):
+                return "history_lost"
+        elif self.plan.reads_the_past:  # the view's time has only moved past those commits
+            state.inputs.overlaid.clear()
         self.state = state
         return None
 
@@ -93,6 +102,11 @@ class Engine:
     def has_work(self) -> bool:
         """Whether the rows are not yet right at the view's cut."""
         return not self.state.is_whole if self.state else needs_inheriting(self.lease.checkpoint)
+
+    @property
+    def is_waiting(self) -> bool:
+        """Whether its only work is to commit with the views that it is `together` with."""
+        return self.state is not None and self.state.phase is Phase.WAITING
 
     @property
     def can_go_on(self) -> bool:
@@ -141,8 +155,8 @@ class Engine:
         builder = Builder(context, state, self.lease, self.target, self._limits, request)
         with closing(step.rows):
             async with self._computing(step, deadline):
-                await self._diagnosis.check_culprit(context)
-                if request.moves_on:
+                await self._diagnosis.check_culprit(step.diagnosing)
+                if request.moves_on or request.since is None:
                     await self._move_on(step, request, state)
             if await builder.takes_over():
                 await self._commit_all(builder.write_sets(), step, request, None)
@@ -163,6 +177,8 @@ class Engine:
         if request.since is None or self.state is None:
             self.state = await self._begin_build(request)
         state = self.state
+        if state.together != self.target.view.together:
+            state.together = None
         if self.plan.periodic:
             state.rebuilt = request.cut
         if state.is_whole:
@@ -192,6 +208,7 @@ class Engine:
         state = ViewState(
             prefix, plan.fallbacks, self._fingerprint, request.refresh, request.cut, dirty, noted=request.cut
         )
+        state.together = last.get("together")
         old = with_stopped(last.get("freezing", {}), last.get("stopped", ()), is_whole=False)
         state.freezing = await self._freezer.for_build(old, request.right_at or lease.right_at)
         self._limits.size = self._limits.rows
@@ -224,17 +241,26 @@ class Engine:
             else settings.max_pending_ids,
             request.costs,
             as_written=plan.fallbacks.refusal is not None,
+            inputs=request.inputs or InputRows(dict(state.inputs.at)),
+            share=request.turn.share,
         )
 
     async def _move_on(self, step: Step, request: StepRequest, state: ViewState) -> None:
         """Note the request's changes, and give up a plan that cannot keep up with them."""
+        changed = state.inputs.move_on(
+            step.context.inputs, request.changed, keeps_times=self.plan.reads_the_past
+        )
+        await step.hold(request.held)
+        if request.since is None:
+            return
         index = state.next_to_run
         unfinished = state.dirty[index] if index is not None and self.plan.nodes[index].joins else Dirty()
         had_keys, state.before = bool(unfinished.keys), request.since
-        state.phase = Phase.STEPPING if state.phase is Phase.CATCHING_UP else state.phase
-        fully_dirty = await step.note(request.changed, state.noted or self.lease.time or request.cut)
+        if state.phase in (Phase.CATCHING_UP, Phase.WAITING):
+            state.phase = Phase.STEPPING
+        fully_dirty = await step.note(changed, state.noted or self.lease.time or request.cut)
         state.noted = request.cut
-        is_overtaken = bool(request.changed) and (had_keys or unfinished.is_overtaken)
+        is_overtaken = bool(changed) and (had_keys or unfinished.is_overtaken)
         if is_overtaken and self._limits.overtaken() and not self.plan.fallbacks.copies_sources:
             raise Replan(copies_sources=True)
         if fully_dirty:
@@ -262,7 +288,7 @@ class Engine:
     async def _commit(self, write_set: WriteSet, step: Step, request: StepRequest) -> None:
         if write_set.prepares_target:
             in_steps = write_set.prepares_target == "for several steps"
-            return await self.target.begin_rebuild(request.session, request.backoff, in_steps=in_steps)
+            return await self.target.begin_rebuild(request.turn.commit, in_steps=in_steps)
         committer = self._committer(write_set, request)
         while refusals := await committer.commit():
             for change, error in refusals:
@@ -277,9 +303,7 @@ class Engine:
                 progress_of(write_set.rows.partly_committed if write_set.rows else write_set.state, share)
             )
 
-        return Committer(
-            write_set, self.lease, self.target, self._limits, request.session, request.backoff, report
-        )
+        return Committer(write_set, self.lease, self.target, self._limits, request.turn, report)
 
     async def _after(self, last: WriteSet, step: Step, request: StepRequest) -> None:
         step.ended(last)
@@ -288,10 +312,13 @@ class Engine:
         self._limits.caught_up()
         self._diagnosis.succeeded()
         await self.target.stepped(last.rows.changes)
-        times = [
-            await each.next_change(step.context, is_idle=not request.changed) for each in self.plan.timers
-        ]
-        self.next_change = min(filter(None, times), default=None)
+        if self.plan.timers:
+            committed = await request.turn.inputs_committed()
+            context = replace(step.context, inputs=InputRows({**step.context.inputs.times, **committed}))
+            times = [
+                await each.next_change(context, is_idle=not request.changed) for each in self.plan.timers
+            ]
+            self.next_change = min(filter(None, times), default=None)
 
     @asynccontextmanager
     async def _computing(self, step: Step, deadline: float | None) -> AsyncIterator[None]:
@@ -308,7 +335,9 @@ class Engine:
             error = raised.error if isinstance(raised, Refused) else raised
             if is_refusal(error) or isinstance(error, Drift | ViewError):
                 await self.lease.confirm()  # what it met may be a successor's work
-            if not is_refusal(error):
+            if is_refusal(error):
+                attempt = step.attempt if isinstance(raised, Refused) else None
+                error = await self._diagnosis.explained(step.diagnosing, attempt, error)
+            elif not isinstance(error, Replan):
                 raise
-            attempt = step.attempt if isinstance(raised, Refused) else None
-            raise await self._diagnosis.explained(step.context, attempt, error) from None
+            raise unless_in_doubt(error, step.context) from None

@@ -1,16 +1,45 @@
 """What a worker asks of its engine."""
 
-from collections.abc import Awaitable, Callable, Collection, Mapping, Set
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence, Set
 from dataclasses import dataclass
-from typing import Any
+from typing import Protocol
 
 from bson import Timestamp
 
 from materializer.causes import Cause
 from materializer.engine.costs import Costs
+from materializer.engine.inputs import InputRows
 from materializer.engine.progress import Progress
-from storage.server.transaction import Backoff
+from materializer.engine.shared_reads import Share
+from materializer.engine.transactions import Transactions
+from materializer.engine.write_set import Size
+from storage.server.statements import Write
 from storage.values.raw import Wrapped
+
+
+class Turn(Protocol):
+    """A view's part in a round, through which its step reads and commits along with those of other views."""
+
+    @property
+    def transactions(self) -> Transactions: ...
+
+    @property
+    def share(self) -> Share | None: ...
+
+    async def commit(self, writes: Sequence[Write]) -> None:
+        """Commit in a transaction of its own."""
+
+    async def publish(self, writes: Sequence[Write], size: Size, stopped: Set[str]) -> None:
+        """Commit the writes that leave a whole result, no sooner than those of the views that it follows.
+
+        Raises `Withheld` if that would part it from the views that it is `together` with.
+        """
+
+    async def withhold(self) -> None:
+        """Take the `as_of` from the views that it is `together` with, before rows commit without theirs."""
+
+    async def inputs_committed(self) -> Mapping[str, Timestamp]:
+        """Wait until the followed views have committed. Gives a snapshot of each target that has that."""
 
 
 @dataclass(frozen=True)
@@ -28,8 +57,11 @@ class StepRequest:
     """The last cut at which the rows are known to have been right."""
     refresh: Timestamp | None
     """The latest refresh request that a rebuild answers."""
-    session: Any
-    backoff: Backoff
+    turn: Turn
+    inputs: InputRows | None
+    """Where the followed views' rows are right for the cut. None if the state has that."""
+    held: Set[str]
+    """The partitions that are stopped in those views."""
     fresh_cut: Callable[[], Awaitable[Timestamp]]
     """Gives a cut that is later than every commit so far."""
     report: Callable[[Progress], None]

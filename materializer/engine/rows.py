@@ -50,9 +50,8 @@ class RowComparison:
                 self._evaluate(pieces), self._show(target.scan(target.documents, many=target.row_count > 200))
             )
         elif isinstance(self._selection, Keys):
-            await together(
-                self._evaluate(pieces), self._show(target.by_key(set(map(self._row_key, self._keys))))
-            )
+            stored = target.by_key(set(map(self._row_key, self._keys)), self._context.find)
+            await together(self._evaluate(pieces), self._show(stored))
         else:
             await self._evaluate(pieces, looks_up=True)
         await self.diff.compare()

@@ -26,6 +26,10 @@ class StepTooLarge(Exception):
     """What had to commit at once was too much. The pace is lower now, so the next try is smaller."""
 
 
+class Withheld(Exception):
+    """The rows are right, but cannot commit at once with those of the views that are `together` with them."""
+
+
 class Refused(Exception):
     """The server would not evaluate some keys. The step's own state is whole, so it can try other keys."""
 

@@ -9,15 +9,18 @@ says what it is busy with, besides those keys:
         ▲        │
         │        └──▶ COMPARING or RENUMBERING ──▶ REMOVING ──▶ WRITING ──┐                a pass over rows
         └─────────────────────────────────────────────────────────────────┘
+
+A view that is `together` with others may be WAITING before it comes back to STEPPING.
 """
 
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from enum import StrEnum, auto
 from typing import Self
 
 from bson import Timestamp
 
 from materializer.engine.dirty import Dirty
+from materializer.engine.inputs import InputTimes
 from materializer.operators.base.keys import EVERY_KEY, KeyRange
 from materializer.operators.base.operator import Dirtied, Everything
 from materializer.plan import PlanFallbacks
@@ -26,6 +29,8 @@ from storage.values.raw import Key
 
 _KEY_BYTES = 8 * 2**20
 """The state is part of the lease's document, which has to stay below 16 MB."""
+_CHANGED_IN_PLACE = ("sizes", "skipped", "stopped", "freezing")
+"""The lease compares each checkpoint with the last, so it must not share these with the state."""
 
 
 class Phase(StrEnum):
@@ -49,6 +54,8 @@ class Phase(StrEnum):
     """The pass looks through the target for rows that no key gives."""
     WRITING = auto()
     """The target has only rows that the pass wrote."""
+    WAITING = auto()
+    """The rows are right, but get no `as_of` until the view commits with all that it is `together` with."""
 
 
 AMONG_OLD_ROWS = (Phase.COMPARING, Phase.RENUMBERING, Phase.REMOVING)
@@ -73,11 +80,13 @@ class Fill:
     """How many rows it has numbered."""
 
     def document(self) -> Document:
-        return {**vars(self), "refused": [[each.after, each.through] for each in self.refused]}
+        refused = [[each.after, each.through] for each in self.refused]
+        return {**vars(self), "uuids": dict(self.uuids), "refused": refused}
 
     @classmethod
     def of(cls, document: Document) -> Self:
-        return cls(**{**document, "refused": [KeyRange(*ends) for ends in document["refused"]]})
+        refused = [KeyRange(*ends) for ends in document["refused"]]
+        return cls(**{**document, "uuids": dict(document["uuids"]), "refused": refused})
 
 
 @dataclass
@@ -122,6 +131,9 @@ class ViewState:
     right_at: Timestamp | None = None
     """The last cut at which nothing was dirty, or None until a build has ended."""
 
+    inputs: InputTimes = field(default_factory=InputTimes)
+    """When it read the views that it follows."""
+
     # What the last commit left.
     epoch: str | None = None
     """The epoch of the target's change log."""
@@ -134,12 +146,16 @@ class ViewState:
     """Likewise, how many failures stop each partition, by its prefix."""
     freezing: Document = field(default_factory=dict)
     """What `Freezer` keeps."""
+    held: list[str] = field(default_factory=list)
+    """The partitions that are stopped in a view that it follows. Each counts once in `stopped`."""
+    together: str | None = None
+    """The group of views that it has joined."""
 
     @property
     def is_whole(self) -> bool:
         """Whether the rows are the pipeline's result at the view's cut."""
-        is_busy = self.phase in (Phase.CATCHING_UP, Phase.REMOVING) or self.first_waiting_node is not None
-        return not (is_busy or self.uncompared or any(self.dirty))
+        is_busy = self.phase in (Phase.CATCHING_UP, Phase.REMOVING, Phase.WAITING)
+        return not (is_busy or self.first_waiting_node is not None or self.uncompared or any(self.dirty))
 
     @property
     def next_to_run(self) -> int | None:
@@ -189,7 +205,9 @@ class ViewState:
     def document(self) -> Document:
         return {
             **vars(self),
-            "fallbacks": asdict(self.fallbacks),
+            **{name: dict(getattr(self, name)) for name in _CHANGED_IN_PLACE},
+            "fallbacks": dict(vars(self.fallbacks)),
+            "inputs": self.inputs.document(is_whole=self.is_whole),
             "dirty": [dirty.document() for dirty in self.dirty],
             "phase": self.phase.value,
             "fill": self.fill and self.fill.document(),
@@ -200,6 +218,8 @@ class ViewState:
     @classmethod
     def of(cls, document: Document) -> Self:
         typed: Document = {
+            **{name: dict(document[name]) for name in _CHANGED_IN_PLACE},
+            "inputs": InputTimes.of(document["inputs"]),
             "fallbacks": PlanFallbacks(**document["fallbacks"]),
             "dirty": list(map(Dirty.of, document["dirty"])),
             "phase": Phase(document["phase"]),

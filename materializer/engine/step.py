@@ -9,7 +9,8 @@ A node that is still dirty afterwards ends the step, so that no later node sees 
 is in the state, for the next step.
 """
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping, Sequence, Set
 from contextlib import aclosing
 from dataclasses import replace
 from functools import partial
@@ -21,6 +22,7 @@ from materializer.engine.dirty import Dirty
 from materializer.engine.edges import EdgePropagator
 from materializer.engine.failures.skips import Sifted, Skips
 from materializer.engine.failures.stopping import rows_of
+from materializer.engine.inputs import InputRows
 from materializer.engine.limits import StepLimits
 from materializer.engine.row_step import RowStep
 from materializer.engine.selecting import Attempt, next_range, some_keys
@@ -51,7 +53,8 @@ class Step:
         self.context = context
         self.attempt: Attempt | None = None
         """The keys that it is evaluating, to which an error can be traced."""
-        self.skips = Skips(context, target, state.skipped, state.stopped)
+        self.diagnosing = replace(context, is_diagnosing=True)
+        self.skips = Skips(self.diagnosing, target, state.skipped, state.stopped)
         self.rows = RowStep(context, state, target, limits, policies, self.skips)
         self._state, self._target, self._limits, self._nodes = state, target, limits, context.plan.nodes
         self._places = {each: index for index, node in enumerate(self._nodes) for each in node.operators}
@@ -82,6 +85,19 @@ class Step:
         for node, key in await self.skips.untraced() if changed else ():
             self._mark(node.head, [key])
         return fully_dirty
+
+    async def hold(self, prefixes: Set[str]) -> None:
+        """Keep the rows of these partitions as they are, and compare again those that were held before."""
+        state = self._state
+        if not (prefixes or state.held):
+            return
+        released = set(state.held) - prefixes
+        counts = Counter(state.stopped) + Counter(prefixes) - Counter(state.held)
+        state.held = sorted(prefixes)
+        state.stopped.clear()
+        state.stopped.update(counts)
+        if released:
+            self._mark(self._nodes[-1].head, await rows_of(self.context, self._target, released))
 
     async def write_sets(self) -> WriteSets:
         """The step's writes. There are several write sets only if one would be too large, or if a node has to
@@ -200,7 +216,9 @@ class Step:
                         yield self._partial_write_set()
             elif isinstance(selection, Keys):
                 built = KeyRange(None, dirty.ranges[0].after) if dirty.ranges else EVERY_KEY
-                await propagator.diff_snapshots(selection, self._state.before or context.as_of, built)
+                before = self._state.before or context.as_of
+                then = replace(context, as_of=before, inputs=InputRows(self._state.inputs.before))
+                await propagator.diff_snapshots(selection, then, built)
             else:
                 await propagator.add_range(selection, size)
 

@@ -2,11 +2,18 @@
 
 from collections.abc import AsyncGenerator, Set
 from dataclasses import dataclass, field
-from typing import Literal, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 from materializer.engine.pending import PendingWrites
 from materializer.engine.state import ViewState
 from materializer.targets.changes import Changes
+
+
+class Size(NamedTuple):
+    """How much of a transaction some writes take, as `max_transaction_rows` and its bytes count."""
+
+    rows: int
+    bytes: int
 
 
 @dataclass

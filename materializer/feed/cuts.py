@@ -177,7 +177,7 @@ class Cutter:
         touched = collections.get(event["in"])
         if touched is None:
             touched = collections[event["in"]] = Touched(self._max_ids)
-        names = event.get("fields")
+        names, touched.latest = event.get("fields"), event["time"]
         touched.add(event["id"], None if names is None else _shared(tuple(names)))
         return touched
 

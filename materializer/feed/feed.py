@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
 from functools import partial
@@ -28,6 +29,7 @@ from storage.server.faults import Fault, fault_of, message_of
 
 log = structlog.get_logger()
 
+_EVENT_EXPECTED = 0.02
 _STALLS = 3
 """After this many time-outs at one cut, while ticks succeed, the oplog past it counts as too long to read."""
 
@@ -53,6 +55,8 @@ class Cuts(Protocol):
     def tick(self) -> None: ...
 
     async def fresh_cut(self) -> Timestamp: ...
+
+    async def reach(self, time: Timestamp) -> None: ...
 
 
 class Feed:
@@ -114,6 +118,14 @@ class Feed:
         await self._until(lambda: self.cut >= (just_before(written) if self.sharded else written))
         await self._until(lambda: self._in_force in (wanted, self.filter))
         return self.cut
+
+    async def reach(self, time: Timestamp) -> None:
+        """Wait for a cut that has a write which was made at this time. Its own event usually brings one."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_EVENT_EXPECTED):
+                await self._until(lambda: self.cut >= time)
+        while self.cut < time:
+            await self.fresh_cut()
 
     async def keep_ticking(self) -> None:
         while True:

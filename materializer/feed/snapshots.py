@@ -10,7 +10,7 @@ from bson.raw_bson import RawBSONDocument
 
 from materializer.pipeline.stages import Pipeline
 from materializer.tasks import ahead
-from storage.server.driver import RAW, Database, Document
+from storage.server.driver import RAW, Database, Document, bookkeeping
 from storage.values import raw
 from storage.values.raw import Encoded
 
@@ -82,3 +82,15 @@ async def _gathered(cursor: AsyncIterator[RawBSONDocument]) -> Batches:
             batch, size = [], 0
     if batch:
         yield batch
+
+
+async def find_raw(
+    db: Database, collection: str, query: Document, expected: int, collation: Document | None = None
+) -> Batches:
+    """The present documents that match, of which there are about as many as `expected`.
+
+    A raw `find` has its documents in the first reply, where a raw `aggregate` needs a second.
+    """
+    documents = bookkeeping(db, collection)
+    async for data in documents.find_raw_batches(query, batch_size=expected + 1, collation=collation):
+        yield raw.split(data)

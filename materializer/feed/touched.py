@@ -3,6 +3,8 @@
 from collections import defaultdict
 from typing import TypeAlias
 
+from bson import Timestamp
+
 from materializer.causes import Cause
 from storage.values.raw import Wrapped
 
@@ -22,6 +24,8 @@ class Touched:
 
     def __init__(self, max_ids: int = MAX_IDS) -> None:
         self.in_sharded_transaction = False
+        self.latest = Timestamp(0, 0)
+        """The time of the last event."""
         self.max_ids = max_ids
         self._fields: dict[Wrapped, Fields] = {}
         self._ids: defaultdict[Fields, set[Wrapped]] = defaultdict(set)
@@ -54,6 +58,7 @@ class Touched:
 
     def absorb(self, later: "Touched") -> None:
         self.in_sharded_transaction |= later.in_sharded_transaction
+        self.latest = max(self.latest, later.latest)
         if later._has_overflowed:
             self._forget(later._forgotten)
         for document, fields in later._fields.items():

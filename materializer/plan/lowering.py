@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import takewhile
 
 from materializer.errors import ViewError
 from materializer.operators import (
@@ -28,6 +29,7 @@ from materializer.pipeline.stages import (
     collection_of,
     collections_in,
     kind_of,
+    must_be_first,
     name_of,
 )
 from materializer.plan.obstacles import Obstacle, in_stages, of_whole_stage
@@ -69,12 +71,7 @@ class Lowering:
             return
         draft.open, done = scan(draft, draft.source), 0
         if draft.copies_sources:
-            while (
-                done < len(pipeline)
-                and name_of(pipeline[done]) == "$match"
-                and not any(in_stages([pipeline[done]]))
-            ):
-                done += draft.take(pipeline[done])
+            done = draft.take(*_leading_filters(pipeline))
             scan_output(draft, fields_needed(pipeline[done:]))
         self.onward(draft, pipeline, done)
 
@@ -112,13 +109,17 @@ class Lowering:
     def whole(
         self, draft: Draft, pipeline: Pipeline, obstacle: Obstacle, *, ends_in_order: bool = False
     ) -> None:
-        """All of the draft's pipeline so far, in one command on its source."""
+        """All of the draft's pipeline so far, in one command on its source or else on copies."""
         is_periodic = obstacle.periodic or any(each.periodic for each in in_stages(pipeline))
         ordered = order_sources(draft.source, pipeline, draft.facts, at_end=ends_in_order)
         reads = self.reads(draft.source, pipeline)
-        whole.over_source(
-            draft, ordered if self.settles_order else pipeline, reads, obstacle.reason, is_periodic
-        )
+        if self.settles_order and draft.must_copy(reads) and _can_run_on_copies(draft, pipeline):
+            draft.nodes, draft.open = [], scan(draft, draft.source)
+            done = draft.take(*_leading_filters(pipeline))
+            whole.over_table(draft, pipeline[done:], (), obstacle.reason, "rerun", is_periodic)
+        else:
+            stages = ordered if self.settles_order else pipeline
+            whole.over_source(draft, stages, reads, obstacle.reason, is_periodic)
         self.obstacles.append(obstacle)
 
     def _whole_from(self, draft: Draft, stages: Pipeline, start: int, last: int, ends_in_order: bool) -> int:
@@ -137,6 +138,15 @@ class Lowering:
         if later:
             scan_output(draft, fields_needed(later))
         return end
+
+
+def _leading_filters(pipeline: Pipeline) -> Pipeline:
+    return list(takewhile(lambda stage: name_of(stage) == "$match" and not any(in_stages([stage])), pipeline))
+
+
+def _can_run_on_copies(draft: Draft, pipeline: Pipeline) -> bool:
+    is_ordinary = draft.facts[draft.source].kind in ("collection", "missing")
+    return is_ordinary and not any(map(must_be_first, pipeline[:1])) and lookup.can_copy_all(draft, pipeline)
 
 
 def _narrows(stage: Stage) -> bool:

@@ -10,7 +10,7 @@ from materializer.operators.base.operator import Head, Operator, Timer
 from materializer.operators.base.tables import SIMPLE, Index, Table
 from materializer.pipeline.analysis.identity import Identity
 from materializer.pipeline.partitions import Partitioning
-from materializer.pipeline.stages import Pipeline
+from materializer.pipeline.stages import Pipeline, collections_in, must_be_first
 
 FAILURES = Table("failures", "what is skipped, with the cause", [Index((("node", 1), ("key", 1)), SIMPLE)])
 
@@ -25,6 +25,8 @@ class Setting:
     is_target_partitioned: bool = False
     densifies_nothing: bool = False
     """Whether the server's `$densify` fills fixed bounds even if no document has a value."""
+    followed: Sequence[str] = ()
+    """The collections that are targets of views which it follows. Each is read at a time of its own."""
 
 
 @dataclass(frozen=True)
@@ -137,6 +139,24 @@ class Plan:
             for name in sorted(name for operator in node.operators for name in operator.watches):
                 found.setdefault(name, index)
         return found
+
+    @cached_property
+    def only_scanned(self) -> frozenset[str]:
+        """The collections that are only read a document at a time, so that changes can be laid over them."""
+        if any(must_be_first(stage) for node in self.nodes for stage in node.stages):
+            return frozenset()
+        scans = [node.head for node in self.nodes if node.head.scans]
+        return frozenset(self.inputs).difference(
+            *(operator.watches for operator in self.operators if operator not in scans)
+        )
+
+    @cached_property
+    def needs_one_snapshot(self) -> bool:
+        """Whether some command reads the target of a followed view along with another collection."""
+        by_stage = (collections_in([stage]) for node in self.nodes for stage in node.stages)
+        in_one_command = [*(operator.watches for operator in self.operators), *by_stage]
+        followed = set(self.setting.followed)
+        return any(len(names) > 1 and followed & names for names in in_one_command)
 
     @property
     def reads_the_past(self) -> bool:

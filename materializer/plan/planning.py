@@ -74,11 +74,15 @@ def make_plan(
         lambda name: {} if name in unconfined else scope,
         fields,
         lowering,
-        stores_old_values=setting.sharded or fallbacks.stores_old_values or _needs_stored_values(view),
+        stores_old_values=setting.sharded
+        or fallbacks.stores_old_values
+        or _needs_stored_values(view, follows_source=source in setting.followed),
         copies_sources=fallbacks.copies_sources,
         collation=collation if collated else SIMPLE,
         is_sharded=setting.sharded,
         densifies_nothing=setting.densifies_nothing,
+        followed=frozenset(setting.followed),
+        is_together=view.together is not None,
     )
     eventless = list(in_collections({name: facts[name] for name in sorted(fields)}, bool(view.refresh_every)))
     everywhere = [*in_stages(unseen), *_in_options(view, fallbacks)]
@@ -126,10 +130,11 @@ def make_plan(
     return _summarised(plan, view)
 
 
-def _needs_stored_values(view: Definition) -> bool:
-    """A snapshot cannot tell what was skipped, and is gone after a long delay."""
+def _needs_stored_values(view: Definition, *, follows_source: bool) -> bool:
+    """A snapshot lacks what was skipped or is not yet committed, and is gone after a long delay."""
     waits_long = view.debounce > 0 and view.max_delay > _LONG_DELAY
-    return view.old_values == "stored" or view.on_error == "skip" or bool(view.partition_by) or waits_long
+    may_skip = view.on_error == "skip" or bool(view.partition_by)
+    return view.old_values == "stored" or may_skip or waits_long or bool(view.together and follows_source)
 
 
 def _collections_read(facts: Mapping[str, Facts], source: str, pipeline: Pipeline) -> frozenset[str]:

@@ -70,10 +70,16 @@ class Lease:
         return self.checkpoint.get("right_at") if self.is_torn else self.time
 
     def fence(self, checkpoint: Document) -> Write:
-        """The write that a commit must contain. Call `committed` once it has."""
+        """The write that a commit must contain. Call `committed` once it has.
+
+        It sets only the fields that differ, as all that it sets goes into the oplog.
+        """
         if self.revoked:
             raise self._lost
-        change = {"$set": {"run": self.run + 1, "checkpoint": checkpoint}}
+        old, fields = self.checkpoint, {"checkpoint": checkpoint}
+        if old.keys() == checkpoint.keys():
+            fields = {f"checkpoint.{name}": value for name, value in checkpoint.items() if value != old[name]}
+        change = {"$set": {"run": self.run + 1, **fields}}
         return Write.update(LEASES, [(self._held, change)], or_else=self._lost)
 
     def signature(self) -> Write:

@@ -26,7 +26,7 @@ from storage.reading.query import stored_path
 from storage.server.driver import Database, Document, bookkeeping, list_collections
 from storage.server.indexes import build_indexes
 from storage.server.statements import Write
-from storage.server.transaction import Backoff, transact
+from storage.server.transaction import Transact
 from storage.values import raw
 from storage.values.decoded import pack_id
 from storage.values.form import GENERATION
@@ -116,7 +116,7 @@ class GenerationsTarget(Target):
         # A view that is never idle, or keeps failing, must still delete faster than it writes.
         for _ in range(len(one.changes) // BATCH + 1):
             if (due := self.next_chore()) is not None and due <= self._options.clock.now():
-                await self.do_chore(one.session, one.backoff)
+                await self.do_chore(one.prepare)
         switches = self._building is not None and not one.unfinished
         fields: Document = {"building": self._building} if one.unfinished else {"building": None}
         if not one.unfinished:
@@ -125,7 +125,7 @@ class GenerationsTarget(Target):
             keys = (plain_key(change.key) for change in one.changes if change.old and change.key is not None)
             self._before = {removal(row).key: row for row in await collect(self.by_key(keys))}
         rows = row_writes(self.placement.collection, one.changes, replace=self.replaces_in_place)
-        await transact(self.db, one.session, [*one.along, self._fence(fields, switches), *rows], one.backoff)
+        await one.transact([*one.along, self._fence(fields, switches), *rows])
         self._begun = fields["building"]
         self.row_count += self.growth(one.changes)
         if switches:
@@ -133,7 +133,7 @@ class GenerationsTarget(Target):
             self._current, self._building = self._writing, None
             self._switched, self.finished, self._renews = True, True, False
 
-    async def begin_rebuild(self, session: Any, backoff: Backoff, *, in_steps: bool) -> None:
+    async def begin_rebuild(self, transact: Transact, *, in_steps: bool) -> None:
         if self._building is not None:
             self._retire(self._building)
             self._building = None
@@ -179,15 +179,15 @@ class GenerationsTarget(Target):
     def next_chore(self) -> float | None:
         return min((due for old, due in self._retired.items() if old != self._begun), default=None)
 
-    async def do_chore(self, session: Any, backoff: Backoff) -> None:
+    async def do_chore(self, transact: Transact) -> None:
         """Delete one batch of a retired generation, in a transaction so that it is no raw write."""
         generation = min(self._retired.keys() - {self._begun}, key=self._retired.__getitem__)
-        if not await self._delete_some(generation, session, backoff):
+        if not await self._delete_some(generation, transact):
             del self._retired[generation]
 
-    async def purge(self, session: Any, backoff: Backoff) -> None:
+    async def purge(self, transact: Transact) -> None:
         await self._change({"$unset": {"uuid": "", "current": "", "building": ""}})
-        while await self._delete_some(None, session, backoff):
+        while await self._delete_some(None, transact):
             pass
 
     async def is_empty(self) -> bool:
@@ -252,7 +252,7 @@ class GenerationsTarget(Target):
         if generation:
             self._retired.setdefault(generation, self._options.clock.now() + self._options.grace)
 
-    async def _delete_some(self, generation: int | None, session: Any, backoff: Backoff) -> bool:
+    async def _delete_some(self, generation: int | None, transact: Transact) -> bool:
         """Of any generation if None. A daemon that has lost the view may be wrong about which are old."""
         query = {**self.form.scope, GENERATION: generation or {"$exists": True}}
         unused = {**self._mine, "current": {"$ne": generation or 0}, "building": {"$ne": generation or 0}}
@@ -260,10 +260,7 @@ class GenerationsTarget(Target):
         if ids:
             marker = Write.update(TARGETS, [(unused, {"$inc": {"commits": 1}})], or_else=self._lost)
             await transact(
-                self.db,
-                session,
                 [marker, Write.delete(self.placement.collection, list(map(raw.sendable, ids)))],
-                backoff,
             )
         return bool(ids)
 

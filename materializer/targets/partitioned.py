@@ -3,26 +3,25 @@
 In the engine, a row's key starts with the *prefix* of its partition.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import aclosing
 from dataclasses import replace
 from functools import lru_cache, partial
-from typing import Any
 
 import structlog
 from more_itertools import chunked, map_reduce
 from pymongo.errors import DuplicateKeyError
 
 from materializer.batching import in_chunks
-from materializer.feed.snapshots import Batches, collect
+from materializer.feed.snapshots import collect
 from materializer.targets.naming import partition_in, prefix_of, split_key
 from materializer.targets.swaps import allowing_swaps
 from materializer.targets.target import RANGES_A_QUERY, Commit, Target
 from materializer.targets.versioned import TALLY_OF_ROW, VersionedTarget
 from storage.log import LogState
-from storage.server.driver import Document, bookkeeping
+from storage.server.driver import Document
 from storage.server.statements import Write
-from storage.server.transaction import Backoff
+from storage.server.transaction import Transact
 from storage.values import raw
 from storage.values.form import NUMBERED, Form
 from storage.values.keys import clash_range
@@ -89,12 +88,11 @@ class PartitionedTarget(VersionedTarget):
         strays = [c.old for c in one.changes if c.old and partition_in(c.prefix) is None]
         rows = self.row_count + self.growth(one.changes)
         shared: Document = {"as_of": one.as_of, "unfinished": one.unfinished, "rows": rows}
+        shared["together"] = self.view.together is not None
         written = {each.id for each, _ in own}
         stopped = {each.id: each for each in (logs.log(partition_in(p)) for p in one.stopped)}
         if one.as_of is not None:
-            await logs.finish(
-                self._unfinished - written - stopped.keys(), one.as_of, one.session, one.backoff
-            )
+            await logs.finish(self._unfinished - written - stopped.keys(), one.as_of, one.prepare)
         if one.as_of is not None and logs.mark["is_rebuilt"]:
             shared |= {"is_rebuilt": False, "built": one.as_of}
             # A partition with no log counts as empty, so one that is stopped needs a log with no `as_of`.
@@ -107,7 +105,7 @@ class PartitionedTarget(VersionedTarget):
             "withheld": stopped.keys(),
             "unlogged": [tidying],
         }
-        await logs.commit(own, shared, one.along, one.session, one.backoff, **options)
+        await logs.commit(own, shared, one.along, one.transact, **options)
         if one.unfinished:
             self._unfinished |= written
         else:
@@ -115,14 +113,14 @@ class PartitionedTarget(VersionedTarget):
         self.finished, self.row_count = not one.unfinished, rows
         self.holds_old_rows |= self.finished
 
-    async def begin_rebuild(self, session: Any, backoff: Backoff, *, in_steps: bool) -> None:
+    async def begin_rebuild(self, transact: Transact, *, in_steps: bool) -> None:
         if await self._logs.is_reset():
             await self.open()
         await self._logs.begin_rebuild()
         self._unfinished, rows, renumbers = await self._logs.unfinished(), 0, False
         async with self._logs.heads() as cursor:
             while heads := await cursor.to_list(AT_ONCE):
-                counted, has_unusable_numbers = await self._count(heads, session, backoff)
+                counted, has_unusable_numbers = await self._count(heads, transact)
                 rows, renumbers = rows + counted, renumbers or has_unusable_numbers
         of_partitions = {
             **replace(self.form, partition=None).rows(),
@@ -136,7 +134,7 @@ class PartitionedTarget(VersionedTarget):
         async with self._logs.heads() as cursor:
             return not await cursor.to_list(1)
 
-    async def adopt(self, uuid: str, rows: int, session: Any, backoff: Backoff) -> bool:
+    async def adopt(self, uuid: str, rows: int, transact: Transact) -> bool:
         await self.open()
         if self._logs.head["uuids"][0] != uuid:
             return False
@@ -150,7 +148,7 @@ class PartitionedTarget(VersionedTarget):
                     for each in batch
                 ]
                 adopted = [(log, own["last"], Census(own["rows"], own["tally"])) for log, own in logs]
-                await self._logs.adopt(adopted, session, backoff)
+                await self._logs.adopt(adopted, transact)
         self._unfinished, self.row_count = await self._logs.unfinished(), rows
         return True
 
@@ -162,8 +160,7 @@ class PartitionedTarget(VersionedTarget):
     def rows(self) -> Document:
         return dict(NUMBERED)
 
-    async def _around_keys(self, keys: Iterable[str]) -> Batches:
-        rows = bookkeeping(self.db, self.placement.collection)
+    def _around_keys(self, keys: Iterable[str]) -> Iterator[tuple[Document, int]]:
         located = [(partition_in(prefix), own) for prefix, own in map(split_key, keys)]
         for chunk in in_chunks(
             (pair for pair in located if pair[0] is not None), lambda pair: len(pair[1]) + 100
@@ -174,9 +171,7 @@ class PartitionedTarget(VersionedTarget):
                 queries.append(
                     {"$or": [{field: value, **NUMBERED, "_key": clash_range(own)} for value, own in some]}
                 )
-            for query in queries:
-                async for data in rows.find_raw_batches(query, batch_size=len(chunk) + 1):
-                    yield raw.split(data)
+            yield from ((query, len(chunk)) for query in queries)
 
     async def keys_in(self, prefix: str) -> list[str]:
         """Of the stored rows of one partition."""
@@ -186,7 +181,7 @@ class PartitionedTarget(VersionedTarget):
     def _takes(self, prefix: str) -> bool:
         return partition_in(prefix) is not None
 
-    async def _count(self, heads: Sequence[Document], session: Any, backoff: Backoff) -> tuple[int, bool]:
+    async def _count(self, heads: Sequence[Document], transact: Transact) -> tuple[int, bool]:
         """The rows of these logs, and whether any has a number at which a reader would miss it."""
         field, states = (
             self.form.partition_field,
@@ -218,7 +213,7 @@ class PartitionedTarget(VersionedTarget):
                 )
         if wrong:
             log.warning("readers_reset", view=self.view.name, partitions=len(wrong))
-            await self._logs.correct(wrong, session, backoff)
+            await self._logs.correct(wrong, transact)
         return total, is_unusable
 
 

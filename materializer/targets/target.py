@@ -1,30 +1,33 @@
 """What a step needs of a target, whatever its form."""
 
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Collection, Iterable, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, TypeAlias
 
 from bson import Timestamp
 from more_itertools import chunked
 from pymongo.errors import DuplicateKeyError
 
 from materializer.batching import in_chunks
-from materializer.feed.snapshots import Batches, Snapshot
+from materializer.feed.snapshots import Batches, Snapshot, find_raw
 from materializer.plan import Plan
 from materializer.targets.changes import Changes
 from materializer.targets.placement import Placement
 from materializer.views.definition import Definition
-from storage.server.driver import Database, Document, bookkeeping
+from storage.server.driver import Database, Document
 from storage.server.statements import Write
-from storage.server.transaction import Backoff
-from storage.values import raw
+from storage.server.transaction import Transact
 from storage.values.keys import clash_range, is_clash_key, plain_key
 from storage.values.raw import Encoded, Wrapped
 from storage.writing.change import Change, removal
 
 RANGES_A_QUERY = 100
+
+Find: TypeAlias = Callable[[str, Document, int], Batches]
+"""Reads the documents of a collection that match a query, given about how many do."""
 
 
 @dataclass(frozen=True)
@@ -35,8 +38,10 @@ class Commit:
     along: Sequence[Write]
     as_of: Timestamp | None
     unfinished: bool
-    session: Any
-    backoff: Backoff
+    transact: Transact
+    """Sends that transaction."""
+    prepare: Transact
+    """Sends any other that the target needs before it."""
     stopped: Collection[str] = ()
     """The prefixes of the partitions that get no new `as_of`."""
 
@@ -97,11 +102,11 @@ class Target(ABC):
     async def write(self, one: Commit) -> None: ...
 
     @abstractmethod
-    async def begin_rebuild(self, session: Any, backoff: Backoff, *, in_steps: bool) -> None:
+    async def begin_rebuild(self, transact: Transact, *, in_steps: bool) -> None:
         """Make ready for a whole new result, and find out whether the target `needs_new_numbers`."""
 
     @abstractmethod
-    async def purge(self, session: Any, backoff: Backoff) -> None:
+    async def purge(self, transact: Transact) -> None:
         """Remove this form's rows, to make way for the other form."""
 
     @property
@@ -162,7 +167,7 @@ class Target(ABC):
         """When `do_chore` is due, on the daemon's clock."""
         return None
 
-    async def do_chore(self, session: Any, backoff: Backoff) -> None:  # noqa: B027
+    async def do_chore(self, transact: Transact) -> None:  # noqa: B027
         pass
 
     async def look_for_clashes(self) -> None:
@@ -171,7 +176,7 @@ class Target(ABC):
             await self.db[self.placement.collection].find_one(clashing, {"_id": 0, "_key": 1}) is not None
         )
 
-    async def by_key(self, keys: Iterable[str]) -> Batches:
+    async def by_key(self, keys: Iterable[str], find: Find | None = None) -> Batches:
         """Read the rows with these keys, and those that would have one but for a clash."""
         wanted = set(keys)
 
@@ -179,21 +184,22 @@ class Target(ABC):
             key = removal(stored).key or ""
             return not is_clash_key(key) or self.prefix_of(stored) + plain_key(key) in wanted
 
-        async with aclosing(self._around_keys(wanted)) as batches:
-            async for batch in batches:
-                yield list(filter(is_wanted, batch)) if self.has_clashes else batch
+        find = find or partial(find_raw, self.db)
+        for query, expected in self._around_keys(wanted):
+            async with aclosing(find(self.placement.collection, query, expected)) as batches:
+                async for batch in batches:
+                    yield list(filter(is_wanted, batch)) if self.has_clashes else batch
 
-    async def _around_keys(self, keys: Iterable[str]) -> Batches:
-        """Read at least the rows for `by_key`. The clash keys of other keys can lie among theirs."""
-        rows = bookkeeping(self.db, self.placement.collection)
+    def _around_keys(self, keys: Iterable[str]) -> Iterator[tuple[Document, int]]:
+        """Queries for at least the rows of `by_key`, each with its number of keys.
+
+        The clash keys of other keys can lie among theirs.
+        """
         for chunk in in_chunks(keys, len):
             queries: list[Document] = [{**self.rows, "_key": {"$in": chunk}}]
             for some in chunked(chunk if self.has_clashes else (), RANGES_A_QUERY):
                 queries.append({"$or": [{**self.rows, "_key": clash_range(key)} for key in some]})
-            for query in queries:
-                # A raw `find` has its documents in the first reply, where a raw `aggregate` needs a second.
-                async for data in rows.find_raw_batches(query, batch_size=len(chunk) + 1):
-                    yield raw.split(data)
+            yield from ((query, len(chunk)) for query in queries)
 
     def scan(self, query: Document, *stages: Document, many: bool = False) -> Batches:
         pipeline = [{"$match": query}, *stages]

@@ -1,7 +1,6 @@
 """The `versioned` form: rows in a storage, with its change log."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 import structlog
 
@@ -13,13 +12,13 @@ from storage.errors import OwnershipLost
 from storage.log import Log
 from storage.reading.query import stored_path
 from storage.server.driver import Document
-from storage.server.transaction import Backoff
+from storage.server.transaction import Transact
 from storage.values import raw
 from storage.values.form import NUMBERED, is_row
 from storage.values.keys import first_key, key_of_wrapped
 from storage.values.raw import Encoded, Wrapped
 from storage.writing.change import Change, put, removal
-from storage.writing.commit import TALLY, Mark, commit, tally_of
+from storage.writing.commit import TALLY, Mark, commit_as_owner, tally_of
 from storage.writing.ownership import disown, own
 from storage.writing.partition_logs import Census
 
@@ -70,13 +69,12 @@ class VersionedTarget(Target):
         rows, tally = self._left or (0, 0)
         rows += self.growth(one.changes)
         tally -= sum((change.number or 0) % TALLY for change in one.changes)
-        self._head = await commit(
+        self._head = await commit_as_owner(
             self._log,
             self._head,
             one.changes,
-            session=one.session,
-            backoff=one.backoff,
-            mark=Mark(self.view.name, one.as_of, one.unfinished, rows, tally),
+            Mark(self.view.name, one.as_of, one.unfinished, rows, tally),
+            one.transact,
             along=one.along,
             replace=self.replaces_in_place,
         )
@@ -84,7 +82,7 @@ class VersionedTarget(Target):
         self.finished, self.row_count = not one.unfinished, rows
         self.holds_old_rows |= self.finished
 
-    async def begin_rebuild(self, session: Any, backoff: Backoff, *, in_steps: bool) -> None:
+    async def begin_rebuild(self, transact: Transact, *, in_steps: bool) -> None:
         state, found = await together(self._log.state(), self._census())
         if state.head is None or state.head["epoch"] != self.epoch:
             # The view was reset. A commit that changes no row takes no numbers, and would not notice.
@@ -104,7 +102,7 @@ class VersionedTarget(Target):
         """Whether its log has never given out a number."""
         return not self._head["counter"]
 
-    async def adopt(self, uuid: str, rows: int, session: Any, backoff: Backoff) -> bool:
+    async def adopt(self, uuid: str, rows: int, transact: Transact) -> bool:
         """Open the collection that replaced its own. False unless it is this one, with rows 1 to `rows`."""
         await self._own()
         if (self._head["uuids"][0], self._head["counter"]) != (uuid, rows):
@@ -113,12 +111,12 @@ class VersionedTarget(Target):
         self.holds_old_rows = rows > 0
         return True
 
-    async def purge(self, session: Any, backoff: Backoff) -> None:
+    async def purge(self, transact: Transact) -> None:
         await self.open()
-        await self.begin_rebuild(session, backoff, in_steps=False)
+        await self.begin_rebuild(transact, in_steps=False)
         some: list[Document] = [{"$limit": BATCH}, {"$project": {"_key": 1, "_seq": 1}}]
         while rows := await collect(self.scan(self.form.rows(), *some)):
-            await self.write(Commit([removal(row) for row in rows], (), None, True, session, backoff))
+            await self.write(Commit([removal(row) for row in rows], (), None, True, transact, transact))
         await disown(self._log, self.view.name, derived=False)
 
     @property

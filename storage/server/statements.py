@@ -6,6 +6,7 @@ command of its own, and so does every one where the server refuses `bulkWrite`.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import groupby, islice
 from typing import Any, Literal
 from weakref import WeakSet
 
@@ -20,7 +21,8 @@ _ITEMS = {"insert": "documents", "update": "updates", "delete": "deletes"}
 _WIRE_VERSION_OF_8_0 = 25
 _NOT_SUPPORTED = (59, 115, ATLAS_ERROR)
 _AT_ONCE = 50
-"""Up to this many statements, round trips cost more than a result for each statement does."""
+"""For a write of up to this many statements, a round trip costs more than a result for each statement."""
+_IN_A_COMMAND = 1000
 
 _held_back: WeakSet[Any] = WeakSet()
 """The clients whose 8.0 server refuses `bulkWrite`, as under the feature compatibility version 7.0.
@@ -72,18 +74,16 @@ class Write:
 
 async def send(db: Database, session: Any, writes: Sequence[Write]) -> None:
     """Raises the first failure, after which the caller must abort the transaction."""
-    for some in constrained_batches(writes, max(_AT_ONCE, 1), get_len=_statements, strict=False):
-        if sum(map(_statements, some)) <= _AT_ONCE and _has_bulk_write(db.client):
-            await _send_at_once(db, session, some)
+    has_bulk_write = _has_bulk_write(db.client)
+    for are_small, neighbours in groupby(writes, lambda write: len(write.items) <= _AT_ONCE):
+        if are_small and has_bulk_write:
+            for some in constrained_batches(neighbours, _IN_A_COMMAND, get_len=lambda each: len(each.items)):
+                await _send_at_once(db, session, some)
             continue
-        for write in some:
+        for write in neighbours:
             command = {write.kind: write.collection, _ITEMS[write.kind]: write.items}
             reply = await resolved(db.command(command, session=session, codec_options=CODEC))
             _check(write, reply.get("writeErrors", ()), reply["n"])
-
-
-def _statements(write: Write) -> int:
-    return len(write.items)
 
 
 def _has_bulk_write(client: Any) -> bool:
@@ -93,15 +93,16 @@ def _has_bulk_write(client: Any) -> bool:
 
 
 async def _send_at_once(db: Database, session: Any, writes: Sequence[Write]) -> None:
-    collections = list(dict.fromkeys(write.collection for write in writes))
+    places = {name: place for place, name in enumerate(dict.fromkeys(write.collection for write in writes))}
     command = {
         "bulkWrite": 1,
         "ops": [
-            {write.kind: collections.index(write.collection), **_operands(write.kind, item)}
+            {write.kind: places[write.collection], **_operands(write.kind, item)}
             for write in writes
             for item in write.items
         ],
-        "nsInfo": [{"ns": f"{db.name}.{name}"} for name in collections],
+        "nsInfo": [{"ns": f"{db.name}.{name}"} for name in places],
+        "cursor": {"batchSize": _IN_A_COMMAND + 1},
     }
     try:
         reply = await resolved(db.client.admin.command(command, session=session, codec_options=CODEC))
@@ -110,9 +111,9 @@ async def _send_at_once(db: Database, session: Any, writes: Sequence[Write]) -> 
             raise
         _held_back.add(db.client.options)
         raise SendAgain from None
-    results = reply["cursor"]["firstBatch"]
+    results = iter(reply["cursor"]["firstBatch"])
     for write in writes:
-        own, results = results[: len(write.items)], results[len(write.items) :]
+        own = list(islice(results, len(write.items)))
         _check(
             write, [result for result in own if not result["ok"]], sum(result.get("n", 0) for result in own)
         )

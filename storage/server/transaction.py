@@ -21,6 +21,9 @@ from storage.server.statements import SendAgain, Write, send
 Backoff: TypeAlias = Callable[[int], Awaitable[None]]
 """Waits before the retry with the given number, from 1."""
 
+Transact: TypeAlias = Callable[[Sequence[Write]], Awaitable[object]]
+"""Commits writes in one transaction, which may have the writes of others too."""
+
 _IN_DOUBT = "UnknownTransactionCommitResult"
 _RETRIES = 2
 _COMMIT_TRIES = 3

@@ -1,4 +1,4 @@
-"""Committing changes to a log: the one path for a view's runs and an application's writes."""
+"""Committing changes to a log: those of a view, and those of an application."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -14,7 +14,7 @@ from storage.server.driver import Document, pause
 from storage.server.logger import logging_failure
 from storage.server.retries import retried
 from storage.server.statements import Write
-from storage.server.transaction import Backoff, transact
+from storage.server.transaction import Backoff, Transact, transact
 from storage.values.numbered import numbered
 from storage.writing.change import Change, row_writes
 from storage.writing.numbers import Reservation, release, take
@@ -51,42 +51,57 @@ async def commit(
     *,
     session: Any,
     backoff: Backoff,
-    mark: Mark | None = None,
-    along: Sequence[Write] = (),
-    replace: bool = True,
-    taken: Callable[[Document], None] | None = None,
-    purges: bool = False,
+    along: Sequence[Write],
+    taken: Callable[[Document], None],
+    purges: bool,
 ) -> Document:
-    """Write the changes, with `along`, in one transaction, and return the head as they left it.
+    """Write an application's changes, with `along`, in one transaction. Gives the head as they left it.
 
-    The changes get consecutive numbers, of which the last is that head's `counter`. `head` may be
-    old, but must be of the log's present epoch. `taken` gets each such head before readers can
-    see its numbers. An owner passes a `mark`, and the head as its last commit left it.
+    The changes get consecutive numbers, of which the last is that head's `counter`. `head` may be old, but
+    must be of the log's present epoch. `taken` gets each such head before readers can see its numbers.
     """
-    buried = sum(change.body is None for change in changes)
 
     def writes(moved: Document) -> list[Write]:
-        if taken is not None:
-            taken(moved)
-        rows = Numbered()
-        rows.add(log, moved, changes)
-        return rows.writes(log, replace=replace)
+        taken(moved)
+        return _numbered_writes(log, moved, changes, replace=True)
 
+    options: Document = {"session": session, "backoff": backoff, "along": along, "purges": purges}
+    return await commit_numbered(log, head, writes, count=len(changes), buried=_buried(changes), **options)
+
+
+async def commit_as_owner(
+    log: Log,
+    head: Document,
+    changes: Sequence[Change],
+    mark: Mark,
+    transact: Transact,
+    *,
+    along: Sequence[Write] = (),
+    replace: bool = True,
+) -> Document:
+    """As `commit`, for a view. `head` is as the view's last commit left it."""
     if not changes:
-        await transact(log.db, session, [*along, *_mark_writes(log, head, mark, None)], backoff)
+        await transact([*along, *_mark_writes(log, head, mark, None)])
         return head
-    if mark is None:
-        options: Document = {"session": session, "backoff": backoff, "along": along, "purges": purges}
-        return await commit_numbered(log, head, writes, count=len(changes), buried=buried, **options)
-    moved, move = moving(head, len(changes), buried)
+    moved, move = moving(head, len(changes), _buried(changes))
     left = mark._replace(tally=mark.tally + tally_of(changes, moved["counter"]))
     # The mark comes before the rows: it tells a change stream that they are not raw writes.
     logged = [
         *_mark_writes(log, moved, left, moved["counter"], _notice(head, left, changes)),
         Write.update(LOGS, [move], or_else=_lost(log)),
     ]
-    await transact(log.db, session, [*along, *logged, *writes(moved)], backoff)
+    await transact([*along, *logged, *_numbered_writes(log, moved, changes, replace=replace)])
     return await _pruned(log, moved)
+
+
+def _buried(changes: Sequence[Change]) -> int:
+    return sum(change.body is None for change in changes)
+
+
+def _numbered_writes(log: Log, head: Document, changes: Sequence[Change], *, replace: bool) -> list[Write]:
+    rows = Numbered()
+    rows.add(log, head, changes)
+    return rows.writes(log, replace=replace)
 
 
 def moving(head: Document, count: int, buried: int) -> tuple[Document, tuple[Document, Document]]:
@@ -150,11 +165,9 @@ async def _pruned(log: Log, moved: Document) -> Document:
 
 
 def _mark_writes(
-    log: Log, head: Document, mark: Mark | None, last: int | None, notice: Document | None = None
+    log: Log, head: Document, mark: Mark, last: int | None, notice: Document | None = None
 ) -> list[Write]:
     """A notice is removed as soon as it is set, so that only the oplog has a second copy of the rows."""
-    if mark is None:
-        return []
     fields = mark._asdict() if last is None else {**mark._asdict(), "last": Int64(last)}
     mine = {"_id": log.mark_id, "owner": mark.owner, "epoch": head["epoch"]}
     updates: list[tuple[Document, Document]] = [(mine, {"$set": fields})]

@@ -17,7 +17,7 @@ from storage.log import FORMAT, LOGS, Log, LogState
 from storage.server.driver import Database, Document, bookkeeping, find, resolved
 from storage.server.logger import logging_failure
 from storage.server.statements import Write
-from storage.server.transaction import Backoff, transact
+from storage.server.transaction import Transact
 from storage.writing.change import Change
 from storage.writing.commit import TALLY, Numbered, moving, tally_of
 from storage.writing.prune import prune
@@ -126,7 +126,7 @@ class PartitionLogs:
                 found.setdefault(document["_id"].partition("/")[0], []).append(document)
         return {log_id: LogState.of(documents) for log_id, documents in found.items()}
 
-    async def correct(self, found: Sequence[tuple[LogState, Census]], session: Any, backoff: Backoff) -> None:
+    async def correct(self, found: Sequence[tuple[LogState, Census]], transact: Transact) -> None:
         """Record what logs really have. Where their commits left something else, readers start over."""
         heads, marks = [], []
         for state, census in found:
@@ -137,31 +137,28 @@ class PartitionLogs:
                 heads.append(({"_id": head["_id"]}, {"$set": {"epoch": head["epoch"]}}))
             marks.append(self._marking(head, None, census))
         writes = [self._fence({}), Write.update(LOGS, heads), Write.update(LOGS, marks, upsert=True)]
-        await transact(self._db, session, writes, backoff)
+        await transact(writes)
 
-    async def adopt(self, found: Sequence[tuple[Log, int, Census]], session: Any, backoff: Backoff) -> None:
+    async def adopt(self, found: Sequence[tuple[Log, int, Census]], transact: Transact) -> None:
         """Begin the logs of rows that were numbered elsewhere. Each comes with its highest number."""
         heads = [self._new_head(log, self.head["uuids"]) | {"counter": Int64(last)} for log, last, _ in found]
         marks = [self._marking(head, None, census) for head, (_, _, census) in zip(heads, found, strict=True)]
         writes = [self._fence({}), Write.insert(LOGS, heads), Write.update(LOGS, marks, upsert=True)]
-        await transact(self._db, session, writes, backoff)
+        await transact(writes)
 
-    async def finish(
-        self, log_ids: Collection[str], as_of: Timestamp, session: Any, backoff: Backoff
-    ) -> None:
+    async def finish(self, log_ids: Collection[str], as_of: Timestamp, transact: Transact) -> None:
         """Tell the readers of these logs that their rows are right."""
         for some in chunked(log_ids, AT_ONCE):
             heads = [state.head for state in (await self.states(some)).values() if state.head]
             marks = Write.update(LOGS, [self._marking(head, as_of, None) for head in heads])
-            await transact(self._db, session, [self._fence({}), marks], backoff)
+            await transact([self._fence({}), marks])
 
     async def commit(
         self,
         changes: Sequence[tuple[Log, Sequence[Change]]],
         shared: Document,
         along: Sequence[Write],
-        session: Any,
-        backoff: Backoff,
+        transact: Transact,
         *,
         replace: bool,
         withheld: Collection[str],
@@ -198,7 +195,7 @@ class PartitionLogs:
             *unlogged,
             *numbered.writes(self._shared, replace=replace),
         ]
-        await transact(self._db, session, writes, backoff)
+        await transact(writes)
         self.mark |= shared
         for log in overfull:
             with logging_failure(

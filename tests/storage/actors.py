@@ -1,16 +1,18 @@
 """A reader that keeps a copy and a view that commits, as the tests of the storage need them."""
 
 import asyncio
+from functools import partial
 
 import bson
 import pytest
 
 from storage.log import Log
 from storage.server.driver import RAW
+from storage.server.transaction import transact
 from storage.values.decoded import pack_id
 from storage.writing.attempts import new_session
 from storage.writing.change import put, removal
-from storage.writing.commit import Mark, commit
+from storage.writing.commit import Mark, commit_as_owner
 from storage.writing.ownership import own
 
 on_async_clients = pytest.mark.parametrize("open_storage", ["pymongo", "motor"], indirect=True)
@@ -67,8 +69,8 @@ class View:
         ]
         async with new_session(self.log) as session:
             mark = Mark(self.name, as_of, unfinished, len(changes))
-            self.head = await commit(
-                self.log, self.head, changes, session=session, backoff=no_wait, mark=mark
+            self.head = await commit_as_owner(
+                self.log, self.head, changes, mark, partial(transact, self.log.db, session, backoff=no_wait)
             )
 
 

@@ -42,10 +42,13 @@ class PartitionLane:
         self._feed.tick()
 
     async def fresh_cut(self) -> Timestamp:
-        fresh = await self._feed.fresh_cut()
-        while self.cut < fresh:
-            await self._moved.wait()
+        await self.reach(await self._feed.fresh_cut())
         return self.cut
+
+    async def reach(self, time: Timestamp) -> None:
+        await self._feed.reach(time)
+        while self.cut < time:
+            await self._moved.wait()
 
     def offer(self, cut: Cut) -> None:
         """Queue a cut. Call this at the moment when the feed delivers it."""

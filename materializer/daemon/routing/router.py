@@ -46,13 +46,6 @@ class Delivery(NamedTuple):
     rerun: Cause | None
 
 
-def has_partition(spec: Spec) -> bool:
-    """Whether the router may have to read documents to tell which changes concern the view."""
-    return spec.runs and (
-        spec.view.partition is not None or bool(spec.placement and spec.placement.form.scope)
-    )
-
-
 class _Index:
     """Recipients by collection, partition field and partition."""
 
@@ -136,6 +129,9 @@ class Router:
         for collection, read in spec.plan.inputs.items():
             yield self._readers, collection, scope if read.confined else {}
         yield self._writers, spec.view.target, spec.placement.form.scope
+        if spec.plan.reads_the_past and (source := spec.plan.source) in spec.follows:
+            # It takes a snapshot of that target for what it has read, which a write by hand makes untrue.
+            yield self._writers, source, {}
         yield self._owners, owner_of_view(spec.name), {}
 
     def _moved_within(self, target: str) -> Iterator[Recipient]:

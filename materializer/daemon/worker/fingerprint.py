@@ -40,6 +40,7 @@ class Fingerprint(NamedTuple):
             vars(plan.identity),
             vars(plan.fallbacks),
             spec.view.on_error,  # it decides whether a stored failure stops its partition
+            *(["together"] if spec.view.together and spec.view.partition_by else []),  # as does this
         ]
         uuids = [facts.uuid or "" for _, facts in sorted(spec.facts.items())]
         assert spec.edition is not None

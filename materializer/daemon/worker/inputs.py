@@ -1,4 +1,4 @@
-"""A view over views must not read one of them half written."""
+"""A view must not read an input half written, also if it does not follow that input."""
 
 from collections import defaultdict
 from collections.abc import Sequence

@@ -1,14 +1,9 @@
-"""Keeping one claimed view current: what it has missed, and the steps that make up for that.
-
-Exactness rests on one rule: the engine's state holds at the view's time, and the backlog, with the part of it
-that is in flight, has every change since. It may have more, which costs a read and alters nothing.
-"""
+"""Keeping one claimed view current: when it has work, and the steps that do it."""
 
 import math
 import time
 from collections.abc import Awaitable, Callable, Sequence, Set
 from datetime import UTC, datetime
-from typing import Any
 
 import structlog
 from bson import Timestamp
@@ -17,8 +12,12 @@ from materializer.causes import PLANNED, Cause
 from materializer.connections import renew_connection
 from materializer.daemon.host import Host
 from materializer.daemon.registry import Spec
+from materializer.daemon.rounds.following import INPUT_ERRORED
+from materializer.daemon.rounds.scheduler import Scheduler
+from materializer.daemon.rounds.seat import Seat
+from materializer.daemon.rounds.turn import Turn
 from materializer.daemon.worker.announcer import Announcer, Report
-from materializer.daemon.worker.backlog import Backlog
+from materializer.daemon.worker.inbox import Inbox
 from materializer.daemon.worker.inputs import are_finished
 from materializer.daemon.worker.machine import Event
 from materializer.daemon.worker.opening import check_indexes, open_view
@@ -26,8 +25,10 @@ from materializer.daemon.worker.publication import Publication
 from materializer.daemon.worker.recovery import Recovery
 from materializer.daemon.worker.schedule import Schedule
 from materializer.daemon.worker.status import ViewStatus, wall_of
+from materializer.daemon.worker.turn_taking import TurnTaker
 from materializer.engine import Engine, StepRequest
 from materializer.feed.cuts import Cut
+from materializer.feed.snapshots import MANY
 from materializer.records.leases import Lease
 from storage.server.faults import message_of
 from storage.values.raw import Wrapped
@@ -39,12 +40,19 @@ _LEAST_WAIT = 0.01
 
 
 class ViewMaintainer:
-    def __init__(self, host: Host, status: ViewStatus, report: Report) -> None:
+    def __init__(
+        self, host: Host, status: ViewStatus, report: Report, seat: Seat, scheduler: Scheduler
+    ) -> None:
         self.has_news = True
         """Whether anything has happened since the last try began."""
         self._host, self._status, self._announcer = host, status, Announcer(host, status, report)
         self._spec, self._name = status.spec, status.spec.name
-        self._backlog, self._in_flight = Backlog(), Backlog()
+        self._seat, self._turns = seat, TurnTaker(host, seat, scheduler)
+        seat.due, seat.is_slow = lambda: self._own_due(news=self.has_news), self._is_slow
+        self._inbox = Inbox(seat, lambda: self._max_ids)
+        self._backlog = self._inbox.backlog
+        self._roused: float | None = None
+        """Since when another view has kept it from resting."""
         self._schedule = Schedule(self._spec.view, self._spec.plan, host.clock.now())
         self._recovery = Recovery(self._spec, host)
         self._engine: Engine | None = None
@@ -64,7 +72,9 @@ class ViewMaintainer:
     @property
     def waiting_since(self) -> datetime | None:
         is_torn = self._lease is not None and self._lease.is_torn
-        walls = (backlog.wall for backlog in (self._in_flight, self._backlog) if backlog and not is_torn)
+        walls = (
+            backlog.wall for backlog in (self._inbox.in_flight, self._backlog) if backlog and not is_torn
+        )
         return next(walls, None) or (wall_of(self.right_at) if self.right_at else None)
 
     @property
@@ -78,16 +88,23 @@ class ViewMaintainer:
         return second is not None and self._host.feed.cut.time >= second
 
     def fix_time(self) -> None:
-        second, cut = self._engine.next_change if self._engine else None, self._host.feed.cut
-        self._since = cut if second is None else max(self._since or cut, min(cut, Timestamp(second - 1, 1)))
+        second, cut = self._seat.expiry, self._host.feed.cut
+        self._advance(cut if second > cut.time else Timestamp(max(int(second) - 1, 0), 1))
+
+    def unread(self, cut: Cut, collection: str, ids: set[Wrapped]) -> set[Wrapped]:
+        return self._inbox.unread(cut, collection, ids)
 
     def receive(self, cut: Cut, collection: str, ids: set[Wrapped], rerun: Cause | None) -> None:
         self.has_news = True
-        self._backlog.stamp(self._host.clock.now(), cut.first_wall, len(ids))
-        if rerun in (None, "too_many_changes"):
-            self._backlog.add(collection, None if rerun else ids, self._max_ids)
-        elif rerun:
-            self._backlog.demand_rebuild(rerun)
+        self._inbox.add(self._host.clock.now(), cut, collection, ids, rerun)
+
+    def rouse(self) -> None:
+        """Look at the views that it is tied to, as something has become of one."""
+        self._roused = self._host.clock.now() if self._roused is None else self._roused
+        self.retry(INPUT_ERRORED)
+
+    def leave_rounds(self) -> None:
+        self._turns.leave()
 
     def ask(self, request: Timestamp | None) -> bool:
         """Gives whether this refresh request is a new one."""
@@ -108,12 +125,18 @@ class ViewMaintainer:
         self._is_reindexed = self.has_news = True
 
     def close(self) -> None:
+        self.leave_rounds()
         self._backlog.close()
 
-    def due(self, *, inputs_busy: bool) -> float:
-        if self._is_reindexed and self._engine:
+    @property
+    def engine(self) -> Engine | None:
+        return self._engine
+
+    def due(self) -> float:
+        may_rest = self._roused is not None and not (self._backlog or self._turns.is_trailing)
+        if self._engine and (self._is_reindexed or (may_rest and not self._is_urgent)):
             return -math.inf
-        due = self._due(inputs_busy=inputs_busy, news=self.has_news)
+        due = self._due(news=self.has_news)
         chore = self._engine.target.next_chore() if self._engine else None
         return due if chore is None else min(due, chore)
 
@@ -130,18 +153,28 @@ class ViewMaintainer:
         assert engine is not None
         if failure := await self._attempt(self._do_what_is_due(engine, inputs, may_begin)):
             return failure
-        self._is_urgent |= engine.has_work or self._is_asked(engine.lease) or self.is_overdue
         self._announcer.report(has_new_state=state != self._status.state)
-        is_idle = not (self._backlog or self._is_urgent or self._schedule.failures)
-        return Event.CAUGHT_UP if is_idle and self._since is not None else None
+        return await self._attempt(self._rest_if_idle(engine))
+
+    async def _rest_if_idle(self, engine: Engine) -> Event | None:
+        turns = self._turns
+        if not (turns.is_trailing or self._backlog):
+            await turns.hear_from_inputs()
+        self._is_urgent |= self._is_asked(engine.lease) or self._has_urgent_work(engine) or turns.is_searching
+        if turns.is_trailing:
+            self.rouse()
+        else:
+            self._roused = None
+        is_busy = self._backlog or self._is_urgent or self._schedule.failures or self._seat.turns
+        return None if is_busy or turns.is_trailing or self._since is None else Event.CAUGHT_UP
 
     async def _attempt(self, work: Awaitable[Event | None]) -> Event | None:
         began, cut, request = time.monotonic(), self._host.feed.cut, self._request
         try:
             return await work
         except Exception as error:
-            self._backlog.put_back(self._in_flight, self._max_ids)
-            self._in_flight = Backlog()
+            self._inbox.put_back()
+            self.leave_rounds()
             event = self._recover(error, time.monotonic() - began)
             if event is Event.ERRORED:
                 self._status.tried, self._status.answered = cut, request
@@ -171,6 +204,9 @@ class ViewMaintainer:
                 self._since = max(self._since, lease.time)
             # The lease's time is then older than that of the tables, and the clock must not go back.
             self._must_move_on |= engine.state is not None and engine.state.first_waiting_node is not None
+            # Only a new turn tells where to read the followed views, or brings the view's group along.
+            self._must_move_on |= bool(self._spec.follows) and not engine.plan.reads_the_past
+            self._must_move_on |= self._seat.has_joined and not engine.is_bound_to_its_cut
             status.answered = lease.request if lease.right_at else status.answered
         self._engine, self._is_urgent, self.has_news = engine, True, True
         self._announcer.opened(engine, rebuilds=cause is not None)
@@ -184,85 +220,169 @@ class ViewMaintainer:
         if self._is_reindexed:
             self._is_reindexed = False
             await check_indexes(engine)
-        refresh, is_periodic = lease.request, False
+        refresh = lease.request
         if self._is_asked(lease):
             if engine.plan.fallbacks.are_costly and not self._recovery.learnt:
                 return Event.INTERRUPTED  # opening plans it anew, without them
             # A request that comes later may be past the cut, and needs a rebuild of its own.
             refresh = self._request
             self._rebuild_now("requested")
-            await host.feed.fresh_cut()
+            cut = await host.feed.fresh_cut()
+            self._seat.give_up_turns(before=min(cut, refresh or cut))
         elif host.clock.now() >= self._schedule.next_change and not (engine.has_work or self.is_overdue):
             await host.feed.fresh_cut()
             self._schedule.next_change = host.clock.now() + self._until_next_change(engine)
         if host.clock.now() >= self._schedule.next_refresh and not engine.has_work:
-            is_periodic = self._is_urgent = True
+            self._is_urgent = True
             if not engine.plan.periodic:
                 self._rebuild_now("refresh_every")
         self._is_urgent |= self.is_overdue
-        has_work = self.is_overdue or (
-            self._backlog or engine.has_work or is_periodic or self._schedule.failures or engine.lacks_indexes
-        )
+        has_work = self._has_work(engine)
         if not has_work:
-            self._is_urgent = False
+            self._is_urgent = self._turns.is_searching and self._turns.is_trailing
             host.troubles.succeeded("run", self._name)
-        elif self._due(inputs_busy=False, news=True) <= host.clock.now():
-            slow = engine.has_work or self._schedule.is_slow(rerun=self._costs_a_pass or is_periodic)
-            async with host.slots.take(slow=slow, upgrading=self._is_upgrading) as session:
-                if may_begin():
-                    await self._step(engine, inputs, refresh, session)
+        needs_a_turn = has_work or self._turns.is_trailing or self._seat.turns
+        if needs_a_turn and self._due(news=True) <= host.clock.now():
+            await self._take_a_turn(engine, inputs, refresh, may_begin)
             return None
         chore = engine.target.next_chore()
         if (math.inf if chore is None else chore) <= host.clock.now():
-            async with host.slots.take(slow=True) as session:
-                await engine.target.do_chore(session, host.backoff(self._name))
+            async with host.slots.take(slow=True):
+                await engine.target.do_chore(host.transactions([self._name]).commit)
+        return None
+
+    def _has_work(self, engine: Engine) -> bool:
+        is_periodic = self._host.clock.now() >= self._schedule.next_refresh
+        is_unfinished = self._schedule.failures or engine.lacks_indexes or self._has_urgent_work(engine)
+        return bool(self._backlog or is_periodic or is_unfinished)
+
+    def _has_urgent_work(self, engine: Engine) -> bool:
+        """Whether it needs a step at once, even if nothing was written."""
+        if engine.has_work or self.is_overdue or self._seat.is_withheld:
+            return True
+        if engine.state is None or engine.state.together != self._spec.view.together:
+            return True
+        turns = self._turns
+        return not turns.is_trailing and turns.held_now(engine.plan) != set(engine.state.held)
+
+    def _is_slow(self) -> bool:
+        engine, backlog = self._engine, self._backlog
+        if engine is None or (engine.has_work and not engine.is_waiting) or self._schedule.failures:
+            return True
+        reruns = self._costs_a_pass or self._host.clock.now() >= self._schedule.next_refresh
+        return self._schedule.is_slow(rerun=reruns) or backlog.size > MANY or bool(backlog.spilled)
+
+    async def _take_a_turn(
+        self, engine: Engine, inputs: Sequence[Spec], refresh: Timestamp | None, may_begin: Callable[[], bool]
+    ) -> None:
+        """Make one step, at the view's own cut or to that of a round, unless something comes in between."""
+        turns, backlog = self._turns, self._backlog
+        for collection, spilled in list(backlog.spilled.items()):
+            if spilled.count > await self._host.db[collection].estimated_document_count():
+                backlog.give_up_on(collection)
+        if turns.turn and turns.turn.is_lost and engine.has_work and not engine.is_bound_to_its_cut:
+            has_overlays = bool(turns.inputs and turns.inputs.overlays)
+            self._must_move_on |= has_overlays or (self._seat.has_joined and not self._seat.is_building)
+        if self._since is None or (engine.is_bound_to_its_cut and self._must_move_on):
+            backlog.demand_rebuild("interrupted")
+        if self._since is not None and self._stays(engine):
+            turn = turns.staying(self._since)
+            async with turn.working(slow=True, upgrading=self._is_upgrading):
+                if may_begin() and self._stays(engine) and not turn.is_lost:
+                    await self._step(engine, turn, None, refresh)
+            return
+        rebuilds = bool(backlog.rebuild) or (engine.has_work and not engine.is_waiting)
+        booked = await turns.moving_on(
+            engine, self._latest_start, lambda: may_begin() and not self._is_reindexed, rebuilds=rebuilds
+        )
+        if booked is not None:
+            await self._move_on(
+                engine, booked, inputs, refresh, lambda: may_begin() and (rebuilds or not backlog.rebuild)
+            )
+
+    async def _move_on(
+        self,
+        engine: Engine,
+        turn: Turn,
+        plain_inputs: Sequence[Spec],
+        refresh: Timestamp | None,
+        may_begin: Callable[[], bool],
+    ) -> None:
+        host, turns = self._host, self._turns
+        assert turns.inputs is not None
+        self._roused, is_held = None, engine.state is not None and turns.held != set(engine.state.held)
+        if not (self._has_work(engine) or turn.pact or turns.inputs.overlays or is_held):
+            await turn.inputs_committed()  # there is nothing to commit, but what it has read must stand
+            if may_begin() and not self._backlog:
+                self._advance(turn.cut)
+                turn.finish()
+                return None
+        async with turn.working(slow=self._is_slow(), upgrading=self._is_upgrading):
+            if not may_begin() or turn.is_lost:
+                return turn.lose()
+            if plain_inputs and not await are_finished(host.db, plain_inputs, turn.cut):
+                self._schedule.hold_until(host.clock.now() + self._input_pause)
+                self._input_pause = min(1.5 * self._input_pause, _LONGEST_INPUT_PAUSE)
+                return turn.lose()
+            if may_begin() and not turn.is_lost:
+                with_more = self._inbox.take(turn, turns.inputs, can_go_on=engine.can_go_on)
+                await self._step(engine, turn, with_more, refresh)
         return None
 
     async def _step(
-        self, engine: Engine, inputs: Sequence[Spec], refresh: Timestamp | None, session: Any
+        self, engine: Engine, turn: Turn, with_more: Set[str] | None, refresh: Timestamp | None
     ) -> None:
-        host, began = self._host, time.monotonic()
-        for collection, spilled in list(self._backlog.spilled.items()):
-            if spilled.count > await host.db[collection].estimated_document_count():
-                self._backlog.give_up_on(collection)
-        if self._since is None or (engine.is_bound_to_its_cut and self._must_move_on):
-            self._backlog.demand_rebuild("interrupted")
-        self.has_news = False
-        if self._since is not None and self._stays(engine):
-            cut, with_more = self._since, None
-        else:
-            cut, with_more = host.feed.cut, self._take_changes(engine)
-        taken, had_work, self._fell_back = self._in_flight, engine.has_work, False
-        if (cut != self._since or taken.rebuild) and not await are_finished(host.db, inputs, cut):
-            self._backlog.put_back(taken, self._max_ids)
-            self._in_flight, self.has_news = Backlog(), True
-            self._schedule.hold_until(host.clock.now() + self._input_pause)
-            self._input_pause = min(1.5 * self._input_pause, _LONGEST_INPUT_PAUSE)
-            return
+        """`with_more` is None for a step that stays at the view's cut."""
+        host, turns, began, began_by_clock = self._host, self._turns, time.monotonic(), self._host.clock.now()
+        taken, had_work = self._inbox.in_flight, engine.has_work
+        self.has_news = self._fell_back = False
         if taken.rebuild:
             self._fall_back(taken.rebuild)
-        since = None if taken.rebuild else self._since
         await engine.step(
             StepRequest(
-                since,
-                cut,
+                None if taken.rebuild else self._since,
+                turn.cut,
                 taken.changed,
                 with_more,
                 self.right_at,
                 refresh,
-                session,
-                host.backoff(self._name),
+                turn,
+                turns.inputs,
+                turns.held,
                 self._fresh_cut,
                 self._announcer.progressed,
                 self._fall_back,
                 self._status.costs,
             )
         )
-        self._since, self._in_flight, self._input_pause = cut, Backlog(), _INPUT_PAUSE
+        if not engine.has_work or engine.is_waiting:
+            turn.finish()
+        elif turn.pact and self._seat.is_building:  # the others would hold their offers for too long
+            turn.lose()
+        self._inbox.committed(turn, turns.inputs)
+        self._since, self._input_pause = turn.cut, _INPUT_PAUSE
         self._is_urgent = self._must_move_on = False
         self._is_upgrading &= engine.has_work
+        if not (had_work or taken.rebuild):
+            self._seat.budget.spend(host.clock.now() - began_by_clock, self._spec.view.max_delay)
         await self._publication.stepped(engine)
         self._stepped(engine, taken.rebuild, had_work, time.monotonic() - began)
+
+    def _advance(self, cut: Timestamp) -> None:
+        """Note that the rows are right at a later cut, with no commit.
+
+        A successor takes a time past the last step's to be past the commits that the step read, too.
+        """
+        read_at = self._engine.state.inputs.at.values() if self._engine and self._engine.state else ()
+        if self._since is None or cut >= max([self._since, *read_at]):
+            self._since = cut
+
+    def _latest_start(self) -> float:
+        """When a step has to start, whatever it costs."""
+        if self._is_urgent or self._schedule.failures:
+            return -math.inf
+        first = self._backlog.first if self._backlog else self._roused
+        return -math.inf if first is None else first + self._spec.view.max_delay
 
     def _stays(self, engine: Engine) -> bool:
         """Whether the next step goes on with unfinished work at the view's own cut."""
@@ -272,23 +392,16 @@ class ViewMaintainer:
             must_move_on=self._must_move_on, has_many_changes=has_many_changes
         )
 
-    def _take_changes(self, engine: Engine) -> Set[str]:
-        """Put changes in flight for a step to the feed's cut. Gives the collections that have more.
-
-        Changes that are on disk come a part at a time, each once the part before is done.
-        """
-        backlog = self._backlog
-        if not (backlog.spilled and engine.can_go_on):
-            self._in_flight = backlog.take()
-        return backlog.changed.keys() | backlog.spilled.keys()
-
     async def _fresh_cut(self) -> Timestamp:
+        """A cut for a build to read at. The view must not catch up with an earlier one afterwards."""
         await self._host.feed.fresh_cut()
+        self._seat.give_up_turns(before=self._host.feed.cut)
         return self._host.feed.cut
 
     def _stepped(self, engine: Engine, rebuild: Cause | None, had_work: bool, took: float) -> None:
         host, plan = self._host, engine.plan
         self._recovery.succeeded(is_whole=not engine.has_work)
+        self._seat.has_failed = False
         is_rerun = self._fell_back or plan.strategy == "rerun"
         rests = plan.strategy == "rerun" or rebuild not in PLANNED
         self._schedule.ran(host.clock.now(), took, rerun=is_rerun, rest=rests)
@@ -311,6 +424,7 @@ class ViewMaintainer:
         self._engine, self._is_urgent, self._must_move_on = None, True, remedy is None or remedy.moves_on
         if remedy is None:
             self._announcer.errored(error)
+            self._seat.has_failed = True
             self._schedule.failed(host.clock.now(), took)
             return Event.ERRORED
         log.info("run_gave_way", view=self._name, error=message_of(error) or type(error).__name__)
@@ -328,22 +442,28 @@ class ViewMaintainer:
     @property
     def _max_ids(self) -> int:
         settings, is_torn = self._host.settings, self._lease is None or self._lease.is_torn
-        return settings.max_ids_in_a_pass if is_torn or self._in_flight.rebuild else settings.max_pending_ids
+        return (
+            settings.max_ids_in_a_pass
+            if is_torn or self._inbox.in_flight.rebuild
+            else settings.max_pending_ids
+        )
 
     @property
     def _costs_a_pass(self) -> bool:
-        inputs, backlog = (self._status.plan or self._spec.plan).inputs, self._backlog
+        plan, backlog = self._status.plan or self._spec.plan, self._backlog
         return bool(backlog.rebuild) or any(
-            ids is None or inputs[name].reruns for name, ids in backlog.changed.items()
+            ids is None or plan.inputs[name].reruns or self._spec.view.mode == "rerun"
+            for name, ids in backlog.changed.items()
         )
 
-    def _due(self, *, inputs_busy: bool, news: bool) -> float:
+    def _due(self, *, news: bool) -> float:
+        own = self._own_due(news=news)
+        return max(self._turns.due(own), self._schedule.not_before) if self._seat.turns else own
+
+    def _own_due(self, *, news: bool) -> float:
+        urgent = self._is_urgent or self._seat.is_withheld
         return self._schedule.due(
-            self._backlog,
-            rerun=self._costs_a_pass,
-            urgent=self._is_urgent,
-            inputs_busy=inputs_busy,
-            news=news,
+            self._backlog, rerun=self._costs_a_pass, urgent=urgent, trailing=self._roused, news=news
         )
 
     def _is_asked(self, lease: Lease) -> bool:

@@ -153,7 +153,7 @@ def _target(host: Host, form: str, view: Definition, plan: Plan, placement: Plac
 
 async def _change_form(host: Host, older: Target) -> None:
     view = older.view
-    async with host.slots.take(slow=True) as session:
-        await older.purge(session, host.backoff(view.name))
+    async with host.slots.take(slow=True):
+        await older.purge(host.transactions([view.name]).commit)
     mine = {"_id": older.placement.id, "owner": view.name}
     await bookkeeping(host.db, TARGETS).update_one(mine, {"$set": {"form": view.form}})

@@ -8,6 +8,7 @@ from pymongo.errors import OperationFailure
 from materializer.causes import Cause
 from materializer.daemon.host import Host
 from materializer.daemon.registry import Spec
+from materializer.daemon.rounds.turn import TurnLost
 from materializer.engine import Diagnosis, Engine, Rebuild, Replan, StepLimits, StepTooLarge
 from materializer.errors import Drift
 from materializer.pipeline.analysis.identity import NoIdentity
@@ -57,7 +58,7 @@ class Recovery:
         if isinstance(error, Replan | NoIdentity):
             self.learnt |= error.learnt if isinstance(error, Replan) else {"by_content": True}
             return Remedy()
-        if isinstance(error, StepTooLarge):
+        if isinstance(error, StepTooLarge | TurnLost):
             return Remedy()
         if isinstance(error, Overtaken):
             return Remedy("drift" if type(error) is Overtaken else None, _RETRY)

@@ -2,7 +2,7 @@
 
 import math
 
-from materializer.daemon.worker.backlog import Backlog
+from materializer.daemon.backlog import Backlog
 from materializer.plan import Plan
 from materializer.views.definition import Definition
 
@@ -18,6 +18,8 @@ _LULL = 1.0
 class Schedule:
     def __init__(self, view: Definition, plan: Plan, now: float) -> None:
         self._view = view
+        followed = (plan.inputs[name] for name in plan.setting.followed if name in plan.inputs)
+        self._reruns_for_inputs = plan.strategy == "rerun" or any(each.reruns for each in followed)
         self._period = view.refresh_every or (_REFRESH_EVERY if plan.periodic else math.inf)
         self.next_refresh = now + self._period
         self.next_change = math.inf
@@ -26,21 +28,30 @@ class Schedule:
         self.failures = 0
         self._rerun_allowed = self.not_before = self._retry = -math.inf
 
-    def due(self, backlog: Backlog, *, rerun: bool, urgent: bool, inputs_busy: bool, news: bool) -> float:
-        """`news` tells whether anything has happened since the last failure."""
+    def due(
+        self, backlog: Backlog, *, rerun: bool, urgent: bool, trailing: float | None, news: bool
+    ) -> float:
+        """When the next step is due.
+
+        `trailing` is since when a view that it follows has been ahead of it or busy. `news` tells whether
+        anything has happened since the last failure.
+        """
         if self.failures:
             return self.not_before if news else self._retry
         if urgent:
             return self.not_before
         due = math.inf
         if backlog:
-            latest = backlog.first + self._view.max_delay
-            due = latest if inputs_busy else min(backlog.last + self._view.debounce, latest)
+            due = min(backlog.last + self._view.debounce, backlog.first + self._view.max_delay)
             if rerun:
                 # Resting spares the server while a bulk write lasts, and is of no use once that is over.
                 is_bulk = backlog.has_overflowed and self._view.min_interval is None
                 is_over = backlog.last_burst + _LULL if is_bulk and backlog.last_burst else math.inf
                 due = max(due, min(self._rerun_allowed, is_over))
+        elif trailing is not None:
+            # It steps along with that view, unless it would rather wait and see what that view has changed.
+            due = trailing + (self._view.max_delay if self._view.debounce else 0)
+            due = max(due, self._rerun_allowed) if self._reruns_for_inputs else due
         return max(self.not_before, min(due, self.next_change, max(self.next_refresh, self._rerun_allowed)))
 
     def is_slow(self, *, rerun: bool) -> bool:

@@ -25,6 +25,10 @@ class ViewStatus:
     placement: Placement | None
     error: ViewError | None
     inputs: frozenset[str] = frozenset()
+    plain_inputs: frozenset[str] = frozenset()
+    """Those of the inputs that it does not follow, and reads as it would any collection."""
+    fellows: frozenset[str] = frozenset()
+    """The other views with the same `together`."""
     failure: Failure | None = None
     """What the error was traced to."""
     costs: Costs = field(default_factory=Costs)
@@ -67,7 +71,7 @@ class ViewStatus:
 
     def document(self, daemon: str, lease: Lease, now: datetime | None) -> Document:
         assert self.spec.declared is not None
-        plan, state = self.plan, self.state
+        plan, state, together = self.plan, self.state, self.spec.declared.together
         status = {
             "_id": self.spec.declared.id,
             "state": state,
@@ -88,6 +92,10 @@ class ViewStatus:
             "source_partition_field": next(iter(plan.scope), None) if plan else None,
             "form": plan and self.spec.view.form,
             "inputs": sorted(self.inputs),
+            "plain_inputs": sorted(self.plain_inputs),
+            "together": together,
+            "joined": together is not None and lease.checkpoint.get("together") == together,
+            "fellows": sorted(self.fellows),
             "format": FORMAT,
             "view": self.spec.name,
             "term": lease.term,

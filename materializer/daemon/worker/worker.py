@@ -11,8 +11,11 @@ import structlog
 from bson import Timestamp
 
 from materializer.causes import Cause
+from materializer.daemon.budget import Budget
 from materializer.daemon.host import Host
 from materializer.daemon.registry import Spec
+from materializer.daemon.rounds.scheduler import Scheduler
+from materializer.daemon.rounds.seat import Seat, Seats
 from materializer.daemon.routing.catch_up import CatchUp
 from materializer.daemon.worker.machine import Action, Event, Phase, transition
 from materializer.daemon.worker.maintainer import ViewMaintainer
@@ -32,13 +35,13 @@ log = structlog.get_logger()
 
 _ASK_AGAIN = 1.0
 """Seconds between claims of a view that another daemon holds. Its release also wakes the worker."""
+_OPEN = (Phase.BEHIND, Phase.CURRENT)
 
 
-class Neighbours(Protocol):
+class Neighbours(Seats, Protocol):
     """What a worker needs of the rest of the daemon."""
 
     catch_up: CatchUp
-    workers: dict[str, "Worker"]
 
     @property
     def specs(self) -> Mapping[str, Spec]: ...
@@ -49,19 +52,24 @@ class Neighbours(Protocol):
 class Worker:
     """Lasts as long as one definition of a view, and one plan for it, stay with one daemon."""
 
-    def __init__(self, host: Host, spec: Spec, neighbours: Neighbours) -> None:
+    def __init__(self, host: Host, spec: Spec, neighbours: Neighbours, scheduler: Scheduler) -> None:
         self.spec = spec
         self.phase = Phase.UNCLAIMED
         self.status = ViewStatus(spec, spec.planned, spec.placement, spec.problem)
-        self.lease: Lease | None = None
-        self.maintainer = ViewMaintainer(host, self.status, self._report) if spec.runs else None
-        self.readers: set[str] = set()
-        """The views with several inputs that wait for this one to settle."""
-        self._host = host
-        self._neighbours = neighbours
+        self._host, self._neighbours, self._scheduler = host, neighbours, scheduler
         self._wake = asyncio.Event()
+        self.seat = Seat(
+            spec, neighbours, Budget(host.settings.max_load, host.clock), self._rouse, self._wake
+        )
+        self.maintainer = (
+            ViewMaintainer(host, self.status, self._report, self.seat, scheduler) if spec.runs else None
+        )
         self._work: asyncio.Task[None] | None = None
         self._born = host.feed.wall
+
+    @property
+    def lease(self) -> Lease | None:
+        return self.seat.lease
 
     @property
     def is_stopping(self) -> bool:
@@ -77,8 +85,8 @@ class Worker:
     def behind(self) -> Document | None:
         """Give the view's entry in the heartbeat, or None if it is current at the feed's cut."""
         maintainer = self.maintainer if self.maintainer and not self.spec.plan.has_no_events else None
-        if maintainer and maintainer.is_overdue and self.phase is Phase.CURRENT:
-            self._on(Event.DUE)
+        if maintainer and self.phase is Phase.CURRENT and not self.seat.is_current(self._host.feed.cut):
+            self._rouse()
         if maintainer and self.phase is Phase.CURRENT:
             return None
         time = maintainer and maintainer.right_at
@@ -91,8 +99,9 @@ class Worker:
 
     def receive(self, cut: Cut, collection: str, ids: set[Wrapped], rerun: Cause | None) -> None:
         assert self.maintainer is not None
-        self._on(Event.CHANGED)
-        self.maintainer.receive(cut, collection, ids, rerun)
+        if (ids := self.maintainer.unread(cut, collection, ids)) or rerun:
+            self._on(Event.CHANGED)
+            self.maintainer.receive(cut, collection, ids, rerun)
 
     def ask(self, request: Timestamp | None) -> None:
         """Tell it of the latest refresh request, if there has been one."""
@@ -137,10 +146,12 @@ class Worker:
         await self._release()
 
     def _on(self, event: Event) -> None:
-        self.phase, actions = transition(self.phase, event)
+        before, (self.phase, actions) = self.phase, transition(self.phase, event)
         self._wake.set()
         if Action.FIX_TIME in actions and self.maintainer:
             self.maintainer.fix_time()
+        if self.phase is not before:
+            self._tell_the_rounds(before)
         if Action.CANCEL_STEP in actions:
             if self.lease:  # on Python 3.11 the driver can swallow a cancellation
                 self.lease.revoked = True
@@ -148,6 +159,23 @@ class Worker:
                 self._work.cancel()
         if Action.REPORT in actions:
             self._report(at_once=True)
+
+    def _tell_the_rounds(self, before: Phase) -> None:
+        """A view is current only while those that it follows are, and gets turns only while it can step."""
+        seat = self.seat
+        seat.is_resting = self.phase is Phase.CURRENT
+        if Phase.CURRENT in (before, self.phase):
+            for follower in seat.followers:
+                follower.rouse()
+        seat.engine = self.maintainer.engine if self.maintainer and self.phase in _OPEN else None
+        if before is Phase.OPENING:
+            seat.written_at = None
+        self._scheduler.poke()
+
+    def _rouse(self) -> None:
+        if self.maintainer:
+            self._on(Event.CHANGED)
+            self.maintainer.rouse()
 
     async def _serve(self) -> None:
         duties: dict[Phase, Callable[[], Awaitable[None]]] = {
@@ -159,6 +187,8 @@ class Worker:
         }
         while not self.is_stopping:
             self._wake.clear()
+            if self.maintainer and self.phase not in _OPEN:
+                self.maintainer.leave_rounds()
             try:
                 await duties[self.phase]()
             except Exception as error:
@@ -174,12 +204,12 @@ class Worker:
         if self.maintainer and not await self._is_time(self.maintainer.not_before):
             return
         await host.feed.fresh_cut()
-        self.lease = None
+        self.seat.lease = None
         async with host.opening:
             if self.is_stopping:
                 return
             digest = self.spec.declared.digest if self.spec.declared else ""
-            self.lease = await claim(
+            self.seat.lease = await claim(
                 host.db, self.spec.name, digest, host.id, host.next_claim(), host.feed.cut
             )
         if self.spec.declared is not None or self.lease is None:  # else the clean-up is still to come
@@ -207,18 +237,14 @@ class Worker:
     async def _step(self) -> None:
         maintainer = self.maintainer
         assert maintainer is not None
-        if not await self._is_time(maintainer.due(inputs_busy=self._inputs_busy())):
+        if not await self._is_time(maintainer.due()):
             return
-        inputs = [spec for name in self.status.inputs if (spec := self._neighbours.specs.get(name))]
-        if len(inputs) > 1:  # the rows that the last of them committed may still be on their way
-            await self._host.feed.fresh_cut()
-            if maintainer.due(inputs_busy=self._inputs_busy()) > self._host.clock.now():
-                return
+        inputs = [spec for name in self.status.plain_inputs if (spec := self._neighbours.specs.get(name))]
         if event := await maintainer.step(inputs, lambda: self.phase is Phase.BEHIND):
             self._on(event)
 
     async def _rest(self) -> None:
-        if await self._is_time(self.maintainer.due(inputs_busy=False) if self.maintainer else math.inf):
+        if await self._is_time(self.maintainer.due() if self.maintainer else math.inf):
             self._on(Event.DUE)
 
     async def _release(self) -> None:
@@ -242,22 +268,5 @@ class Worker:
         time = self.lease.time if self.lease else None
         return (maintainer and maintainer.waiting_since) or (wall_of(time) if time else self._born)
 
-    def _inputs_busy(self) -> bool:
-        if len(self.status.inputs) < 2:
-            return False
-        workers, seen, names = self._neighbours.workers, set(), set(self.status.inputs)
-        while names:
-            if (above := workers.get(name := names.pop())) is None:
-                continue
-            if above.is_busy:
-                above.readers.add(self.spec.name)
-                return True
-            seen.add(name)
-            names |= above.status.inputs - seen
-        return False
-
     def _report(self, *, at_once: bool) -> None:
         self._neighbours.report(self, at_once=at_once)
-        while self.readers:
-            if reader := self._neighbours.workers.get(self.readers.pop()):
-                reader.wake()

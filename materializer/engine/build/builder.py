@@ -16,6 +16,7 @@ from materializer.engine.build.pipelines import append, entry_stages, reason_in,
 from materializer.engine.build.summaries import SummaryFiller, forecast
 from materializer.engine.context import StepContext
 from materializer.engine.dirty import Dirty
+from materializer.engine.inputs import InputRows
 from materializer.engine.limits import StepLimits
 from materializer.engine.progress import progress_of
 from materializer.engine.request import StepRequest
@@ -105,7 +106,8 @@ class Builder:
         self._context.costs.node = self._fill.node
         # The clock stays where the view stands, however long the node takes.
         tables = replace(self._context.tables, elsewhere=self._partials.names)
-        self._reader = replace(self._context, as_of=state.noted, tables=tables)
+        inputs = InputRows(self._context.inputs.times)  # what is not yet committed is caught up with later
+        self._reader = replace(self._context, as_of=state.noted, tables=tables, inputs=inputs)
         if state.phase is Phase.ADOPTING:
             rows = await self._adopt()
         elif self._plan.reads_the_past and self._fill.node > 0 and self._limits.is_cut_old:
@@ -193,7 +195,12 @@ class Builder:
 
     async def _append(self, query: Query, table: str, snapshot: Timestamp | None) -> None:
         await append(
-            self._reader, query, self._partials.name_of(table), self._request.session, snapshot, self._timeout
+            self._reader,
+            query,
+            self._partials.name_of(table),
+            self._request.turn.transactions,
+            snapshot,
+            self._timeout,
         )
 
     async def _append_rows(self, query: Query, snapshot: Timestamp | None) -> None:
@@ -255,7 +262,7 @@ class Builder:
         if edge.inlet.summary is None:
             return None
         context, fill, stored = self._reader, self._fill, edge.inlet.table
-        filler = SummaryFiller(context, self._partials, edge.inlet.summary, self._request.session)
+        filler = SummaryFiller(context, self._partials, edge.inlet.summary, self._request.turn.transactions)
         if stored is not None:
             size = await self._partials.count(stored.name)
             return await self._reporting(
@@ -268,7 +275,8 @@ class Builder:
                 raise ExecutionTimeout("the source cannot be grouped while one snapshot lasts")
             seconds = min(self._timeout or math.inf, 2 * self._limits.stay)
             await self._reporting(
-                filler.fill(entries, fill.total, context.as_of, seconds), 2 * expected.seconds
+                filler.fill(entries, fill.total, context.time_of(self._plan.source), seconds),
+                2 * expected.seconds,
             )
         except OperationFailure as error:
             if took_too_long(error) and expected.has_many_groups:
@@ -312,7 +320,7 @@ class Builder:
                 self._target
             ):
                 return await replacing.replace(
-                    self._target, filled, fill.uuids[ROWS], fill.rows, request.session, request.backoff
+                    self._target, filled, fill.uuids[ROWS], fill.rows, request.turn.commit
                 )
         except OperationFailure as error:
             reason = reason_in(error)

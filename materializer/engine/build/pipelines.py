@@ -7,6 +7,7 @@ from bson import Timestamp
 from pymongo.errors import ExecutionTimeout, OperationFailure
 
 from materializer.engine.context import StepContext
+from materializer.engine.transactions import Transactions
 from materializer.operators.base.node import Edge
 from materializer.operators.base.queries import Query
 from materializer.operators.base.tables import SIMPLE
@@ -43,7 +44,12 @@ def _numbering(id_field: str, is_coarser: bool) -> list[Stage]:
 
 
 async def append(
-    context: StepContext, query: Query, into: str, session: Any, time: Timestamp | None, seconds: float | None
+    context: StepContext,
+    query: Query,
+    into: str,
+    transactions: Transactions,
+    time: Timestamp | None,
+    seconds: float | None,
 ) -> None:
     """Have the server add a query's output to a collection. It reads at `time`, or else the present.
 
@@ -60,12 +66,13 @@ async def append(
         "let": context.variables,
         "maxTimeMS": seconds and max(1, round(1000 * seconds)),
     }
-    await bookkeeping(context.tables.db, context.collection_for(query.collection)).aggregate(
-        [*context.prepared([*query.stages, *query.later]), merge],
-        session=session,
-        allowDiskUse=True,
-        **{name: value for name, value in options.items() if value},
-    )
+    async with transactions.session() as session:  # so that a successor can end the command
+        await bookkeeping(context.tables.db, context.collection_for(query.collection)).aggregate(
+            [*context.prepared([*query.stages, *query.later]), merge],
+            session=session,
+            allowDiskUse=True,
+            **{name: value for name, value in options.items() if value},
+        )
 
 
 def took_too_long(error: OperationFailure) -> bool:

@@ -3,7 +3,7 @@
 import time
 from contextlib import aclosing
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import structlog
 from bson import Timestamp
@@ -14,6 +14,7 @@ from materializer.engine.build.partials import Partials
 from materializer.engine.build.pipelines import append
 from materializer.engine.context import StepContext
 from materializer.engine.tables import create_indexes
+from materializer.engine.transactions import Transactions
 from materializer.operators.base.operator import Summary
 from materializer.operators.base.queries import Query
 from materializer.pipeline.stages import Stage
@@ -56,14 +57,16 @@ class SummaryFiller:
     context: StepContext
     partials: Partials
     summary: Summary
-    session: Any
+    transactions: Transactions
 
     async def fill(self, entries: Query, size: int, time: Timestamp | None, seconds: float | None) -> None:
         """The server alone tries first. If it meets what it cannot add up exactly, Python adds that."""
         table, name = self.summary.table, self.partials.name_of(self.summary.table.name)
         try:
             await self.partials.create(table.name)
-            await append(self.context, entries.then(self.summary.stages), name, self.session, time, seconds)
+            await append(
+                self.context, entries.then(self.summary.stages), name, self.transactions, time, seconds
+            )
             await create_indexes(self.context.tables.db, name, table)
         except OperationFailure as error:
             if not is_refusal(error):

@@ -1,7 +1,7 @@
 """Telling whether a step's error is the view's fault, and which document or group it comes from."""
 
 from contextlib import aclosing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import takewhile
 
 from pymongo.errors import OperationFailure
@@ -12,7 +12,7 @@ from materializer.engine.failures.skips import bisector_of, failure_of
 from materializer.engine.failures.witness import error_alone
 from materializer.engine.selecting import Attempt
 from materializer.engine.signals import BadData, Replan
-from materializer.feed.snapshots import Snapshot
+from materializer.errors import ViewError
 from materializer.operators.base.keys import EVERY_KEY, Keys
 from materializer.operators.base.node import Node
 from materializer.operators.base.operator import Subject
@@ -58,6 +58,17 @@ class Diagnosis:
             return Replan(refusal=cause[:200])
         self._verdict = cause, subject
         return BadData(failure_of(subject, error), error) if subject else error
+
+
+def unless_in_doubt(verdict: Exception, context: StepContext) -> Exception:
+    """The verdict, unless it gives up the plan because the pipeline succeeded on data of another time."""
+    if isinstance(verdict, Replan) and "refusal" in verdict.learnt and context.inputs.was_approximate:
+        return ViewError(
+            f"The pipeline failed: {verdict.learnt['refusal']}.",
+            "Correct the pipeline, or the documents on which it fails.",
+            code="pipeline_failed",
+        )
+    return verdict
 
 
 async def _traced(
@@ -142,9 +153,7 @@ async def _fails_as_a_whole(context: StepContext) -> bool:
     if context.plan.fallbacks.refusal is not None:
         return True
     pipeline = bind_clock(context.plan.as_written, context.as_of)
-    found = Snapshot(context.tables.db, context.as_of).batches(
-        context.plan.source, pipeline, context.plan.collation, many=True
-    )
+    found = replace(context, as_written=True).batches(Query(context.plan.source, pipeline), many=True)
     try:
         async with aclosing(found):
             async for _ in found:

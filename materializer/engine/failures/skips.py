@@ -134,7 +134,8 @@ class Skips:
         if self.plan.partitioning:
             subject, prefixes = await partitions_of(self.context, subject)
         failure = failure_of(subject, error, partition_in(prefixes[0]) if prefixes else None)
-        if stops and prefixes is None:
+        # One partition cannot stay behind in one view, and still agree with the views that are `together`.
+        if stops and (prefixes is None or view.together):
             raise BadData(failure, error)
         named = raw.tagged([number, raw.sendable(key), subject.kind == "row" and failure.key])
         id_ = raw.key_of(raw.tagged(blake2b(named, digest_size=16).digest()))

@@ -1,6 +1,6 @@
 """A plan while it is being lowered: the complete nodes, and the open one that stages are added to."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Set
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol, Self
 
@@ -34,6 +34,9 @@ class Draft:
     collation: Collation
     is_sharded: bool
     densifies_nothing: bool
+    followed: frozenset[str]
+    """The collections that are targets of views which this one follows."""
+    is_together: bool
     open: Node = field(init=False)
     nodes: list[Node] = field(default_factory=list)
     tables: list[Table] = field(default_factory=list)
@@ -47,6 +50,14 @@ class Draft:
     @property
     def is_collated(self) -> bool:
         return self.collation != SIMPLE
+
+    def must_copy(self, collections: Set[str]) -> bool:
+        """Whether one command cannot read these collections as they are.
+
+        A command has one snapshot, and a followed view's rows are right at a later one than the others. The
+        rows of a view that is `together` with this one are in no snapshot until both have committed.
+        """
+        return bool(self.followed & collections) and (self.is_together or len(collections) > 1)
 
     def table(self, kind: str, holds: str, *indexes: Index) -> Table:
         self.tables.append(Table(f"{kind}{len(self.tables) + 1}", holds, list(indexes)))

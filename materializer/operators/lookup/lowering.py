@@ -19,6 +19,7 @@ from materializer.pipeline.stages import (
     Stage,
     all_stages,
     collection_of,
+    collections_in,
     map_subpipelines,
     must_be_first,
     name_of,
@@ -42,7 +43,10 @@ def lower(draft: Draft, stages: Pipeline) -> int:
     joins = list(_joins_in(stage))
     # One command cannot read both sources and tables, so the joins inside a stage go the same way.
     copied = can_copy_all(draft, [stage]) and (
-        draft.copies_sources or draft.is_collated or not all(_has_index(draft, join) for join in joins)
+        draft.copies_sources
+        or draft.is_collated
+        or draft.must_copy(collections_in([stage]))
+        or not all(_has_index(draft, join) for join in joins)
     )
     unwinds = [later for later in stages[1:2] if name_of(later) == "$unwind"]
     lowered = _lowered(draft, [stage, *unwinds], copied=copied, outermost=True)

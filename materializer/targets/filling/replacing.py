@@ -4,8 +4,6 @@ Only a collection that the view made is ever replaced, and only while nobody has
 would be lost. Its indexes are built on the filled one too.
 """
 
-from typing import Any
-
 from pymongo import IndexModel
 from pymongo.errors import OperationFailure
 
@@ -16,7 +14,7 @@ from storage.log import collection_uuid, list_indexes
 from storage.server.driver import MAJORITY, Database, aggregate, bookkeeping, list_collections
 from storage.server.faults import is_transient
 from storage.server.indexes import build_indexes
-from storage.server.transaction import Backoff
+from storage.server.transaction import Transact
 
 
 async def can_replace(target: Target) -> bool:
@@ -48,11 +46,11 @@ async def has_indexes(target: Target, filled: str) -> bool:
     return all(each in own for each in await list_indexes(target.db, target.view.target))
 
 
-async def replace(target: Target, filled: str, uuid: str, rows: int, session: Any, backoff: Backoff) -> bool:
+async def replace(target: Target, filled: str, uuid: str, rows: int, transact: Transact) -> bool:
     """Gives whether the target then has the filled rows, and may commit them as its own."""
     assert isinstance(target, VersionedTarget)
     await rename(target.db, filled, target.view.target)
-    return await target.adopt(uuid, rows, session, backoff)
+    return await target.adopt(uuid, rows, transact)
 
 
 async def rename(db: Database, old: str, new: str) -> None:

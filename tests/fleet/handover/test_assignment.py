@@ -31,8 +31,8 @@ def test_most_views_stay_where_they_are_when_a_daemon_joins():
     assert sum(before[view] != after[view] for view in before) < 300
 
 
-def test_a_view_with_several_inputs_stays_with_them():
-    upstream = {"view0": frozenset({"view1", "view2"}), "view1": frozenset({"view3"})}
-    assigned = assign(views(12), upstream, daemons(3))
+def test_a_family_stays_on_one_daemon():
+    family = frozenset(f"view{number}" for number in range(4))
+    assigned = assign(views(12), dict.fromkeys(family, family), daemons(3))
     assert len({assigned[f"view{number}"] for number in range(4)}) == 1
     assert set(Counter(assigned.values()).values()) == {4}

@@ -97,6 +97,14 @@ class Backlog:
         if self.size > limit:
             self._make_room(max(self.changed, key=lambda name: len(self.changed[name] or ())), limit)
 
+    def discard(self, collection: str, ids: Iterable[Wrapped]) -> None:
+        """Forget ids whose changes the view already has."""
+        if known := self.changed.get(collection):
+            for id_ in ids:
+                known.pop(id_, None)
+            if not known:
+                del self.changed[collection]
+
     def give_up_on(self, collection: str) -> None:
         """Forget the collection's ids, and treat all of its documents as changed."""
         self.changed[collection] = None

@@ -1,0 +1,134 @@
+"""What the views of one daemon know of each other."""
+
+import asyncio
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Protocol
+
+from bson import Timestamp
+
+from materializer.daemon.budget import Budget
+from materializer.daemon.registry import Spec
+from materializer.engine import Engine
+from materializer.engine.state import Phase
+from materializer.records.leases import Lease
+from materializer.views.ties import Ties
+from storage.log import log_id
+
+if TYPE_CHECKING:
+    from materializer.daemon.rounds.turn import Turn
+
+
+class Seats(Protocol):
+    """All seats of a daemon."""
+
+    @property
+    def seats(self) -> Mapping[str, "Seat"]: ...
+
+    @property
+    def ties(self) -> Ties: ...
+
+
+@dataclass(eq=False)
+class Seat:
+    """One view, as its worker shows it to the rounds."""
+
+    spec: Spec
+    all: Seats
+    budget: Budget
+    """Of its own steps, so that a slow view pauses without making the others pause."""
+    rouse: Callable[[], None]
+    """Makes a current view count as behind, and wakes its worker."""
+    wake: asyncio.Event
+    lease: Lease | None = None
+    engine: Engine | None = None
+    """None while the view cannot step: it is unclaimed, failed, paused or stopping."""
+    is_resting: bool = False
+    """Whether its worker has nothing to do."""
+    due: Callable[[], float] = lambda: math.inf
+    """When, on the daemon's clock, it wants its next step."""
+    times_due: int = 0
+    is_slow: Callable[[], bool] = lambda: False
+    """Whether its next step is likely to take long."""
+    is_lagging: bool = False
+    """Whether its last round went on without it."""
+    has_failed: bool = False
+    """Whether its last step ended in an error."""
+    is_withheld: bool = False
+    """Whether a view that it is `together` with has taken its `as_of` away."""
+    trusts_overlays: bool = True
+    """False after it has read uncommitted rows that the target then refused."""
+    written_at: Timestamp | None = None
+    """The time of the last commit that may have changed its rows, under this claim."""
+    commits: int = 0
+    """How many commits it has begun."""
+    turns: list["Turn"] = field(default_factory=list)
+    """Those that it has not finished, the earliest first."""
+
+    @property
+    def name(self) -> str:
+        return self.spec.name
+
+    @property
+    def mark_id(self) -> str:
+        """The `_id` of the document that gives its readers their `as_of`."""
+        assert self.spec.declared is not None
+        placement = self.engine.target.placement if self.engine else self.spec.placement
+        log = placement.id if placement else log_id(self.spec.declared.target, self.spec.declared.partition)
+        return f"{log}/mark"
+
+    @property
+    def inputs(self) -> Iterator["Seat | None"]:
+        """The views that it follows. One that this daemon does not hold yet is None."""
+        return (self.all.seats.get(name) for names in self.spec.follows.values() for name in names)
+
+    @property
+    def followers(self) -> Iterator["Seat"]:
+        names = self.all.ties.followers.get(self.name, ())
+        return filter(None, map(self.all.seats.get, names))
+
+    @property
+    def group(self) -> list["Seat | None"]:
+        """The views that commit together with it, itself among them. It is empty until it has joined them.
+
+        A view that this daemon has not claimed yet may have joined, and is None.
+        """
+        if not self.has_joined:
+            return []
+        members = map(self.all.seats.get, self.all.ties.group_of(self.name))
+        claimed = (each if each and each.lease else None for each in members)
+        return [each for each in claimed if each is None or each.has_joined]
+
+    @property
+    def is_tied(self) -> bool:
+        return len(self.all.ties.families.get(self.name, ())) > 1 or self.has_joined
+
+    @property
+    def has_joined(self) -> bool:
+        name = self.spec.declared and self.spec.declared.together
+        return bool(name and self.lease and self.lease.checkpoint.get("together") == name)
+
+    @property
+    def is_building(self) -> bool:
+        """Whether a build has taken more than one step, and has not ended."""
+        lease = self.lease
+        is_unbuilt = lease is not None and lease.is_torn and lease.right_at is None
+        return is_unbuilt and lease is not None and lease.checkpoint.get("phase") != Phase.WAITING
+
+    @property
+    def expiry(self) -> float:
+        """The second of the cluster's clock from which time alone may make it, or a view above it, wrong."""
+        own = self.engine.next_change if self.engine else None
+        above = (each.expiry for each in self.inputs if each)
+        return min([math.inf if own is None else own, *above])
+
+    def is_current(self, cut: Timestamp) -> bool:
+        """Whether its committed rows are right at the feed's cut."""
+        return self.is_resting and cut.time < self.expiry
+
+    def give_up_turns(self, before: Timestamp | None = None) -> None:
+        """Give up all its turns, or those that it has not begun and whose cut is earlier than a time."""
+        for turn in list(self.turns):
+            if before is None or (turn.cut < before and not turn.has_begun):
+                turn.lose()

@@ -1,0 +1,232 @@
+"""One view's part in one round."""
+
+from collections.abc import AsyncIterator, Mapping, Sequence, Set
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import TYPE_CHECKING
+
+from bson import Timestamp
+
+from materializer.daemon.backlog import Backlog
+from materializer.daemon.rounds.seat import Seat
+from materializer.engine.inputs import overlay_of
+from materializer.engine.shared_reads import Share
+from materializer.engine.signals import Withheld
+from materializer.engine.transactions import Transactions
+from materializer.engine.write_set import Size
+from materializer.operators.base.context import Overlay
+from storage.errors import Overtaken
+from storage.log import LOGS
+from storage.server.statements import Write
+
+if TYPE_CHECKING:
+    from materializer.daemon.rounds.round import Round
+
+
+class TurnLost(Overtaken):
+    """A view that the step depends on will not reach the round's cut."""
+
+    def __init__(self) -> None:
+        super().__init__("A view that it has to agree with has not reached the same cut.")
+
+
+@dataclass(eq=False)
+class Offer:
+    """The last transaction of a step, which leaves a whole result."""
+
+    turn: "Turn"
+    writes: Sequence[Write]
+    size: Size
+    base: Timestamp | None
+    """A snapshot that has all of the view's earlier commits."""
+
+    @cached_property
+    def rows(self) -> Overlay:
+        return overlay_of(self.writes, self.turn.seat.spec.view.target)
+
+
+@dataclass(eq=False)
+class Pact:
+    """The turns of the views that are `together`. Their offers commit in one transaction, or not at all."""
+
+    turns: list["Turn"] = field(default_factory=list)
+    is_split: bool = False
+    """Whether that cannot be. The views then commit their rows with no `as_of`, and meet again."""
+
+
+@dataclass(eq=False)
+class Turn:
+    """A view's promise to become right at a round's cut, before it goes on to any later one.
+
+    It is *booked*, *begun* when a step takes the view's changes, and then *done* or *lost*. In between, the
+    step makes an *offer*, which the views that follow it can already read.
+    """
+
+    seat: Seat
+    round: "Round"
+    cut: Timestamp
+    inputs: dict[str, list["Turn"]] = field(default_factory=dict)
+    """The turns of the views that it follows, by their targets."""
+    followers: list["Turn"] = field(default_factory=list)
+    pact: Pact | None = None
+    after: Sequence["Turn"] = ()
+    """Turns of its pact that are likely to fail, so that it does no work until they have not."""
+    may_pause: bool = False
+    """Whether the view was waiting out its `debounce` or a rest, which it may go on with."""
+    later: Backlog = field(default_factory=Backlog)
+    """The changes after the cut, until it has begun. The step takes them too, but they have to stay."""
+    offer: Offer | None = None
+    read_offers: list[Offer] = field(default_factory=list)
+    """The offers of followed views that its step reads."""
+    stopped: Set[str] = frozenset()
+    """The view's stopped partitions at the cut, once it has arrived."""
+    written_at: Timestamp | None = None
+    commits: int = 0
+    """Those of the seat, when the turn was done."""
+    has_begun: bool = False
+    is_done: bool = False
+    is_lost: bool = False
+    _has_withheld: bool = False
+    _slot: AsyncExitStack = field(default_factory=AsyncExitStack)
+
+    @property
+    def has_arrived(self) -> bool:
+        """Whether the view's rows for the cut are known, if only as an offer."""
+        return self.is_done or self.offer is not None
+
+    @property
+    def may_begin(self) -> bool:
+        return all(each.has_arrived for turns in (*self.inputs.values(), self.after) for each in turns)
+
+    @cached_property
+    def transactions(self) -> Transactions:
+        return self.round.host.transactions([self.seat.name])
+
+    @property
+    def share(self) -> Share | None:
+        return partial(self.round.reads.read, self.seat.name) if self.round.is_sharing(self) else None
+
+    @asynccontextmanager
+    async def working(self, *, slow: bool, upgrading: bool) -> AsyncIterator[None]:
+        """Hold a slot for a step: one of its own if the step is slow, and else the round's."""
+        if slow:
+            self.round.go_on_without(self)
+        slot = self.round.host.slots.take(slow=True, upgrading=upgrading) if slow else self.round.slot()
+        async with self._slot:
+            await self._slot.enter_async_context(slot)
+            if slow and not (self.has_begun or self.seat.is_tied):  # the wait for the slot may have been long
+                self.cut, self.later = self.round.host.feed.cut, Backlog()
+            yield
+
+    async def commit(self, writes: Sequence[Write]) -> None:
+        self.seat.commits += 1
+        try:
+            time = await self.transactions.commit(writes)
+        except BaseException:
+            self.withdraw()
+            raise
+        if _has_any(
+            writes, self.seat.spec.view.target, LOGS
+        ):  # a mark alone adopts what the server has built
+            self.seat.written_at = time
+
+    async def publish(self, writes: Sequence[Write], size: Size, stopped: Set[str]) -> None:
+        self._raise_if_lost()
+        self.offer, self.stopped = Offer(self, writes, size, self.seat.written_at), stopped
+        self._wake_others()
+        if self.seat.spec.view.together and (self.pact is None or self.pact.is_split):
+            self.round.go_on_without(self)
+            raise Withheld
+        if self.pact or self.read_offers:
+            await self._slot.aclose()  # the views that it waits for may need one
+        self.seat.commits += 1
+        await self.round.gathering.commit(self.offer)
+
+    def published(self, offer: Offer, time: Timestamp) -> None:
+        """Note that the offer has committed."""
+        if _has_any(offer.writes, self.seat.spec.view.target):
+            self.seat.written_at = time
+        self.seat.is_withheld, self.seat.trusts_overlays = False, True
+        self.finish()
+
+    async def withhold(self) -> None:
+        self._raise_if_lost()
+        members = [each for each in self.seat.group if each and each is not self.seat]
+        if not members or self._has_withheld:
+            return
+        assert self.seat.lease is not None
+        unfinished = {"$set": {"as_of": None, "unfinished": True}}
+        marks = [({"_id": each.mark_id, "owner": each.name}, unfinished) for each in members]
+        for each in members:
+            each.is_withheld = True
+            each.rouse()
+        await self.transactions.commit([self.seat.lease.signature(), Write.update(LOGS, marks)])
+        self._has_withheld = True
+
+    async def inputs_committed(self) -> Mapping[str, Timestamp]:
+        await self.wait_for([each for turns in self.inputs.values() for each in turns])
+        return {
+            name: max(self.cut, *(each.written_at or self.cut for each in turns))
+            for name, turns in self.inputs.items()
+        }
+
+    async def wait_for(self, turns: Sequence["Turn"]) -> None:
+        """Wait until these turns of followed views are done."""
+        if waited := [each for each in turns if not each.is_done]:
+            self.round.go_on_without(self)
+            if self.pact and any(each.pact is self.pact for each in waited):
+                self.round.gathering.split(self.pact)
+            await self._slot.aclose()
+        while not all(each.is_done for each in waited):
+            self._raise_if_lost()
+            self.seat.wake.clear()
+            await self.seat.wake.wait()
+        if waited or not self.is_done:
+            self._raise_if_lost()
+
+    def finish(self) -> None:
+        """Note that the view's committed rows are right at the cut."""
+        if self.is_done or self.is_lost:
+            return
+        state = self.seat.engine and self.seat.engine.state
+        self.is_done, self.written_at, self.commits = True, self.seat.written_at, self.seat.commits
+        self.stopped = self.stopped if self.offer or not state else frozenset(state.stopped)
+        self._end()
+
+    def lose(self) -> None:
+        """Note that the view will not be right at the cut, and so neither will those that depend on it."""
+        if self.is_done or self.is_lost:
+            return
+        self.is_lost, self.offer = True, None
+        self.seat.wake.set()
+        self._end()
+        for each in (*self.followers, *(self.pact.turns if self.pact else ())):
+            each.lose()
+
+    def withdraw(self) -> None:
+        """Take the offer back, because its writes failed. The view may make another."""
+        offer, self.offer = self.offer, None
+        for each in self.followers:
+            if offer in each.read_offers:
+                each.seat.trusts_overlays = False
+                each.lose()
+
+    def _end(self) -> None:
+        if self in self.seat.turns:
+            self.seat.turns.remove(self)
+        self.round.ended(self)
+        self._wake_others()
+
+    def _wake_others(self) -> None:
+        for each in (*self.followers, *(self.pact.turns if self.pact else ())):
+            if not each.has_arrived or each.read_offers:
+                each.seat.wake.set()
+
+    def _raise_if_lost(self) -> None:
+        if self.is_lost:
+            raise TurnLost
+
+
+def _has_any(writes: Sequence[Write], *collections: str) -> bool:
+    return any(write.items and write.collection in collections for write in writes)

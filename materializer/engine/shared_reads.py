@@ -1,0 +1,100 @@
+"""Sending the small reads of several views as one command.
+
+The steps of a round run side by side, and ask at the same moment. Their reads of one snapshot become one
+pipeline, in which each answer is marked with its place:
+
+    [{$documents: []},
+     {$unionWith: {coll: "orders", pipeline: [..., {$limit: 201}, {$replaceWith: {of: 0, it: "$$ROOT"}}]}},
+     {$unionWith: {coll: "groups", pipeline: [..., {$limit: 201}, {$replaceWith: {of: 1, it: "$$ROOT"}}]}}]
+
+Whatever is large, is slow or fails is read again by its own view, in a command of its own.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+import structlog
+from bson import Timestamp
+from pymongo.errors import DocumentTooLarge, OperationFailure
+
+from materializer.feed.snapshots import MANY, Snapshot, collect
+from materializer.pipeline.stages import Pipeline, Stage
+from materializer.tasks import until_quiet
+from storage.server.driver import Database
+from storage.server.faults import message_of
+from storage.values import raw
+from storage.values.raw import Encoded
+
+log = structlog.get_logger()
+
+_IN_A_COMMAND = 50
+"""Atlas's smallest clusters allow 50 stages in a pipeline."""
+_PATIENCE_MS = 250
+
+Share: TypeAlias = Callable[[str | None, Pipeline, Timestamp | None], Awaitable[list[Encoded] | None]]
+"""`SharedReads.read` for one view."""
+
+
+@dataclass(eq=False)
+class _Read:
+    view: str
+    collection: str | None
+    stages: Pipeline
+    answer: "asyncio.Future[list[Encoded] | None]" = field(default_factory=asyncio.Future)
+
+    def give(self, documents: list[Encoded] | None) -> None:
+        if not self.answer.done():
+            self.answer.set_result(documents)
+
+
+class SharedReads:
+    """Gathers the reads of one round. The first view to ask sends the command for all."""
+
+    def __init__(self, db_for: Callable[[Sequence[str]], Database]) -> None:
+        """`db_for` gives a database whose commands name these views."""
+        self._db_for = db_for
+        self._gathering: dict[Timestamp | None, list[_Read]] = {}
+
+    async def read(
+        self, view: str, collection: str | None, stages: Pipeline, time: Timestamp | None
+    ) -> list[Encoded] | None:
+        """The output of stages that need no collation, or None if the view has to run them by itself."""
+        own, reads = _Read(view, collection, stages), self._gathering.get(time)
+        if reads is not None and len(reads) < _IN_A_COMMAND - 1:
+            reads.append(own)
+            return await own.answer
+        reads = self._gathering[time] = [own]
+        try:
+            try:
+                await until_quiet(reads.__len__)
+            finally:
+                if self._gathering.get(time) is reads:
+                    del self._gathering[time]
+            if len(reads) > 1:
+                await self._send(reads, time)
+        finally:
+            for each in reads:
+                each.give(None)
+        return own.answer.result()
+
+    async def _send(self, reads: Sequence[_Read], time: Timestamp | None) -> None:
+        snapshot = Snapshot(self._db_for([each.view for each in reads]), time, {"maxTimeMS": _PATIENCE_MS})
+        pipeline = [{"$documents": []}, *(_part(place, each) for place, each in enumerate(reads))]
+        try:
+            found = await collect(snapshot.batches(None, pipeline))
+        except (OperationFailure, DocumentTooLarge) as error:
+            log.debug("reading_apart", error=message_of(error))
+            return
+        answers: list[list[Encoded]] = [[] for _ in reads]
+        for place, document in map(raw.items, map(raw.embedded, found)):
+            answers[raw.integer(place)].append(raw.inner(document))
+        for each, documents in zip(reads, answers, strict=True):
+            each.give(documents if len(documents) <= MANY else None)
+
+
+def _part(place: int, read: _Read) -> Stage:
+    numbered = {"$replaceWith": {"of": place, "it": "$$ROOT"}}
+    source = {"coll": read.collection} if read.collection else {}
+    return {"$unionWith": {**source, "pipeline": [*read.stages, {"$limit": MANY + 1}, numbered]}}
