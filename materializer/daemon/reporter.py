@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from datetime import timedelta
 
 from bson import Timestamp
-from pymongo import ReplaceOne
+from pymongo import UpdateOne
 from pymongo.errors import BulkWriteError, PyMongoError
 
 from materializer.daemon.host import Host
@@ -43,13 +43,23 @@ class Reporter:
         self._period = period_of(host.settings.lease)
         self._queues = list(host.settings.served_queues)
         self._changed: set[Worker] = set()
+        self._untold: set[Worker] = set()
+        """Those whose steps were not worth a new status. It is written when a client waits, or they stop."""
         self._due = asyncio.Event()
         self._timer: asyncio.TimerHandle | None = None
         self._nudged = self._looked = self._beaten = -float("inf")
 
     def note(self, worker: Worker, *, at_once: bool) -> None:
+        """Note that a status has changed. After an ordinary step, the next heartbeat is soon enough."""
         self._changed.add(worker)
-        self.soon(_PROMPT if at_once or time.monotonic() < self._nudged + _WAITER_PATIENCE else _LEISURELY)
+        if at_once or self._is_awaited:
+            self.soon()
+        elif worker.status.building:
+            self.soon(_LEISURELY)
+
+    @property
+    def _is_awaited(self) -> bool:
+        return time.monotonic() < self._nudged + _WAITER_PATIENCE
 
     def soon(self, delay: float = _PROMPT) -> None:
         """Report after a tick, so that the heartbeat's cut is later than what prompted it."""
@@ -73,7 +83,7 @@ class Reporter:
 
     def routed(self) -> None:
         """Report if someone may be waiting to hear that the views with a partition have got a cut."""
-        if self._told_of_unrouted and time.monotonic() < self._nudged + _WAITER_PATIENCE:
+        if self._told_of_unrouted and self._is_awaited:
             self._due.set()
 
     async def serve(self) -> None:
@@ -91,11 +101,18 @@ class Reporter:
     async def report(self) -> None:
         """Write the statuses and the heartbeat from one moment, so that neither is older than the other."""
         host, changed, self._changed = self._host, self._changed, set()
-        statuses = [
-            w.status.document(host.id, w.lease, host.feed.wall)
-            for w in changed
-            if w.lease and w.spec.declared
-        ]
+        changed |= {each for each in self._untold if self._is_awaited or each.is_stopping}
+        documents = {
+            each: each.status.document(host.id, each.lease, host.feed.wall)
+            for each in changed
+            if each.lease and each.spec.declared
+        }
+        statuses = {
+            each: document
+            for each, document in documents.items()
+            if self._is_awaited or each.is_stopping or each.status.is_worth_writing(document)
+        }
+        self._untold = (self._untold - changed) | (documents.keys() - statuses.keys())
         self._told_of_unrouted = any(map(self._unrouted, self._workers.values()))
         heartbeat = {
             "queues": self._queues,
@@ -111,10 +128,12 @@ class Reporter:
             ],
         }
         try:
-            await self._write(statuses)
+            await self._write(list(statuses.values()))
         except BaseException:
             self._changed |= changed
             raise
+        for worker, document in statuses.items():
+            worker.status.written(document)
         await beat(self._db, host.id, host.settings.lease, heartbeat)
 
     def readings(self) -> Iterator[Reading]:
@@ -153,7 +172,11 @@ class Reporter:
         if not statuses:
             return
         replacements = [
-            ReplaceOne({"_id": status["_id"], "term": {"$not": {"$gt": status["term"]}}}, status, upsert=True)
+            UpdateOne(
+                {"_id": status["_id"], "term": {"$not": {"$gt": status["term"]}}},
+                [{"$replaceWith": {"$literal": status}}],  # unlike a replacement, it logs only what differs
+                upsert=True,
+            )
             for status in statuses
         ]
         try:

@@ -20,7 +20,8 @@ from storage.errors import Overtaken
 from storage.server.faults import calls_for_less
 
 _PATIENCE, _TIMES_THE_FIRST = 0.025, 2
-"""After its first offer a round waits this many seconds for the others, or twice as long as that one took."""
+"""After an offer a round waits this many seconds for the next, or twice as long as the first one took."""
+_LAGS_FOR = 10.0
 _VIEWS_AT_ONCE = 50
 
 
@@ -50,15 +51,13 @@ class Gathering:
         self._loop = asyncio.get_running_loop()
         self._began = self._loop.time()
         self._timer: asyncio.TimerHandle | None = None
-        self._deadline: float | None = None
+        self._patience: float | None = None
 
     async def commit(self, offer: Offer) -> None:
         """Raises what a transaction of these writes alone would."""
-        turn, now = offer.turn, self._loop.time()
-        self._deadline = self._deadline or now + max(_PATIENCE, _TIMES_THE_FIRST * (now - self._began))
+        turn = offer.turn
         own = self._waiting[turn] = _Waiting(offer)
-        turn.seat.is_lagging = now > self._deadline
-        self.awaited.discard(turn)
+        self._wait_no_longer_for(turn)
         try:
             self.advance()
             while not own.is_told:
@@ -81,9 +80,7 @@ class Gathering:
 
     def advance(self) -> None:
         """Have every transaction sent that can be."""
-        if self._deadline and self.awaited:
-            self._timer = self._timer or self._loop.call_at(self._deadline, self._lose_patience)
-        elif self._timer:
+        if self._timer and not self.awaited:
             self._timer.cancel()
         for turn in [each for each in self._waiting if each.is_lost or (each.pact and each.pact.is_split)]:
             self._waiting.pop(turn).tell(TurnLost() if turn.is_lost else Withheld())
@@ -91,8 +88,19 @@ class Gathering:
             batch[0].to_send = batch
             batch[0].woken.set()
 
+    def _wait_no_longer_for(self, turn: Turn) -> None:
+        self.awaited.discard(turn)
+        if self._timer:
+            self._timer.cancel()
+        if self.awaited:
+            took = self._loop.time() - self._began
+            self._patience = self._patience or max(_PATIENCE, _TIMES_THE_FIRST * took)
+            self._timer = self._loop.call_later(self._patience, self._lose_patience)
+
     def _lose_patience(self) -> None:
         for turn in list(self.awaited):
+            if turn.may_begin:  # else it is waiting for the one that is slow
+                turn.seat.lags_until = self._host.clock.now() + _LAGS_FOR
             self._go_on_without(turn)
 
     def _next_batch(self) -> list[_Waiting]:

@@ -154,7 +154,8 @@ class Scheduler:
 
     def _book(self, turn: Turn, inputs: Sequence[Turn]) -> None:
         seat, one = turn.seat, turn.round
-        is_held_up = turn.may_pause or turn.after or seat.turns or seat.is_lagging or seat.is_slow()
+        is_slow = one.began < seat.lags_until or seat.is_slow()
+        is_held_up = is_slow or turn.may_pause or turn.after or seat.turns
         if not is_held_up and all(each.is_done or one.is_expected(each) for each in inputs):
             one.expect(turn)
         self._wishes.pop(seat, None)

@@ -51,8 +51,8 @@ class Seat:
     times_due: int = 0
     is_slow: Callable[[], bool] = lambda: False
     """Whether its next step is likely to take long."""
-    is_lagging: bool = False
-    """Whether its last round went on without it."""
+    lags_until: float = -math.inf
+    """A round that has had to go on without it keeps others from waiting for it until then."""
     has_failed: bool = False
     """Whether its last step ended in an error."""
     is_withheld: bool = False

@@ -50,7 +50,7 @@ class Announcer:
         log.debug("run_committed", view=self._name, rerun=rebuild, rows=lease.rows, seconds=round(took, 4))
         metrics.runs.labels(self._name, "rerun" if fell_back else plan.strategy).inc()
         metrics.duration.labels(self._name).observe(took)
-        is_built = lease.right_at is not None
+        is_built, status.steps = lease.right_at is not None, status.steps + 1
         if status.state != "ok" and is_built:
             log.info("view_ok", view=self._name, strategy=plan.strategy, rows=lease.rows)
         status.error, status.building = None, not is_built

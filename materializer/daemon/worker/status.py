@@ -2,6 +2,7 @@
 
 from dataclasses import asdict, dataclass, field
 from datetime import UTC, datetime
+from typing import NamedTuple
 
 from bson import Timestamp
 
@@ -16,6 +17,16 @@ from materializer.targets.naming import partition_in
 from materializer.targets.placement import Placement
 from materializer.views.failure import Failure
 from storage.server.driver import Document
+
+_OF_EVERY_STEP = ("as_of", "table_bytes", "nodes", "load", "load_at")
+_STEPS_UNTOLD, _SECONDS_UNTOLD = 25, 2.0
+"""Writing the status costs about as much oplog as a small step, so it waits for so many, or so much work."""
+
+
+class _Written(NamedTuple):
+    lasting: Document
+    steps: int
+    seconds: float
 
 
 @dataclass
@@ -38,6 +49,22 @@ class ViewStatus:
     """The cut of the last step that failed."""
     answered: Timestamp | None = None
     """The last refresh request whose rebuild has ended, well or badly."""
+    steps: int = 0
+    _written: "_Written | None" = None
+
+    def is_worth_writing(self, document: Document) -> bool:
+        """Whether a status document tells more than the last one, besides a later time and small costs."""
+        last, now = self._written, self._summary(document)
+        if last is None or last.lasting != now.lasting:
+            return True
+        return now.steps - last.steps >= _STEPS_UNTOLD or now.seconds - last.seconds >= _SECONDS_UNTOLD
+
+    def written(self, document: Document) -> None:
+        self._written = self._summary(document)
+
+    def _summary(self, document: Document) -> "_Written":
+        lasting = {name: value for name, value in document.items() if name not in _OF_EVERY_STEP}
+        return _Written(lasting, self.steps, sum(self.costs.seconds.values()))
 
     @property
     def state(self) -> str:
