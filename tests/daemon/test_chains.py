@@ -1,16 +1,21 @@
 """Views over views."""
 
+from datetime import datetime
+
 import pytest
+from structlog.testing import capture_logs
 
 from materializer import ViewError
 from materializer.engine.committer import Committer
 from materializer.targets.versioned import VersionedTarget
+from storage import DocumentStorage
 from tests.daemon.gates import gate
-from tests.daemon.samples import AMOUNTS, TOTALS, check_all, delivered, orders, stored, until
-from tests.support.clock import ManualClock
+from tests.daemon.samples import AMOUNTS, TOTALS, check_all, delivered, orders, stored
 from tests.support.harness import metric
 
 SUM = [{"$group": {"_id": None, "amount": {"$sum": "$amount"}}}]
+DOUBLED = [*SUM, {"$set": {"amount": {"$multiply": ["$amount", 2]}}}]
+ONLY_A = {"$cond": [{"$eq": ["$_id", "a"]}, 100, 0]}
 
 
 @pytest.mark.soak
@@ -30,47 +35,156 @@ async def test_wait_covers_a_chain_that_was_declared_from_its_end(harness, db):
     assert (await harness.views.status("last")).inputs == ("middle",)
 
 
-async def test_a_view_skips_the_cuts_at_which_its_input_is_half_written(harness, db):
+async def test_a_view_waits_while_its_input_is_half_written(harness, db):
     await db.orders.insert_many(orders(9))
-    await harness.start(max_transaction_rows=3, clock=(clock := ManualClock()))
+    await harness.start(max_transaction_rows=3)
     await harness.check(await harness.declare(AMOUNTS, "input"))
     total = await harness.declare(SUM, "total", "input")
     await harness.check(total)
     with gate(VersionedTarget, "write", skip=2, when=lambda target, _: target.view.name == "input") as held:
-        async with db.client.start_session() as session, await session.start_transaction():
-            await db.orders.update_many({}, {"$inc": {"amount": 100}}, session=session)
+        await db.orders.update_many({}, {"$inc": {"amount": 100}})
         await held.reached()
-        for _ in range(2):
-            await delivered(db)
-            await until(lambda: clock.deadlines)
-            assert (await db.total.find_one())["amount"] == 36
-            clock.advance(1)
-        await until(lambda: clock.deadlines)
-    await harness.views.wait("input", timeout=30)
-    await delivered(db)  # the next try must be at a cut that has the input's last commit
-    clock.advance(1)
+        heartbeat = await delivered(db)
+        await total.pull()
+        assert {entry["view"] for entry in heartbeat["behind"]} == {"input", "total"}
     await harness.check(total)
     assert total.rows["null"]["amount"] == 936
 
 
-@pytest.mark.parametrize("patience_ends", [False, True])
-@pytest.mark.first_case
-async def test_a_view_of_two_busy_inputs_runs_when_both_settle_or_at_max_delay(harness, db, patience_ends):
+async def test_a_view_of_two_inputs_steps_once_when_the_slower_has_come(harness, db):
     await db.orders.insert_many(orders(3))
-    daemon = await harness.start(clock=(clock := ManualClock()))
-    await check_all(harness, [await harness.declare(AMOUNTS, name) for name in ("quick", "slow")])
-    both = await harness.declare([{"$unionWith": "slow"}, *SUM], "both", "quick", min_interval=0, max_delay=5)
+    daemon = await harness.start()
+    quick, _ = inputs = [await harness.declare(AMOUNTS, name) for name in ("quick", "slow")]
+    await check_all(harness, inputs)
+    both = await harness.declare([{"$unionWith": "slow"}, *SUM], "both", "quick")
     await harness.check(both)
+    before = metric(daemon, "runs_total", view="both")
     with gate(Committer, "commit", when=lambda committer, *_: committer.lease.view == "slow") as held:
         await db.orders.insert_one({"amount": 10})
         await held.reached()
-        await until(lambda: clock.deadlines == [5])
-        assert metric(daemon, "runs_total", view="both") == 1
-        if patience_ends:
-            clock.advance(5)
-            await until(lambda: metric(daemon, "runs_total", view="both") == 2)
+        await harness.check(quick)
+        assert (await db.both.find_one())["amount"] == 6
     await harness.check(both)
-    assert metric(daemon, "runs_total", view="both") == 2 + patience_ends
+    assert both.rows["null"]["amount"] == 26
+    assert metric(daemon, "runs_total", view="both") == before + 1
+
+
+async def test_a_view_that_committed_along_with_its_input_resumes_with_no_rebuild(harness, db):
+    await db.orders.insert_many(orders(9))
+    await harness.start()
+    copies = [await harness.declare(AMOUNTS, "input"), await harness.declare(SUM, "total", "input")]
+    await check_all(harness, copies)
+    await db.orders.update_one({"_id": 1}, {"$inc": {"amount": 100}})
+    await check_all(harness, copies)
+    await harness.stop()
+    leases = db["materializer.leases"]
+    assert (await leases.find_one({"_id": "total"}))["checkpoint"]["inputs"]["overlaid"]
+    # A daemon that is killed at once leaves each view at the time of its last commit.
+    await leases.update_many({}, [{"$set": {"checkpoint.time": "$checkpoint.noted"}}])
+    await db.orders.update_one({"_id": 1}, {"$inc": {"amount": 1000}})
+    with capture_logs() as logs:
+        await harness.start()
+        await check_all(harness, copies)
+    assert copies[1].rows["null"]["amount"] == 1136
+    assert not [entry for entry in logs if entry["event"] == "rebuilding"]
+
+
+async def test_a_write_by_hand_to_an_input_leaves_no_trace_in_a_sum(harness, db):
+    await db.orders.insert_many(orders(9))
+    await harness.start()
+    copies = [await harness.declare(AMOUNTS, "input"), await harness.declare(SUM, "total", "input")]
+    await check_all(harness, copies)
+    with gate(Committer, "commit", when=lambda committer, *_: committer.lease.view == "total") as held:
+        await db.orders.update_one({"_id": 1}, {"$inc": {"amount": 100}})
+        await held.reached()
+        await db.input.update_one({"_id": 2}, {"$inc": {"amount": 1000}})
+    await check_all(harness, copies)
+    assert copies[1].rows["null"]["amount"] == 136
+
+
+async def test_rows_that_a_collation_holds_equal_stay_apart_before_they_commit(harness, db):
+    await db.orders.insert_many([{"_id": "a", "amount": 1}, {"_id": "A", "amount": 2}])
+    await harness.start()
+    loose = {"collation": {"locale": "en", "strength": 1}}
+    first = await harness.declare(AMOUNTS, "input", together="both")
+    await harness.check(first)
+    await db.orders.update_one({"_id": "a"}, {"$set": {"amount": 10}})
+    total = await harness.declare(SUM, "total", "input", together="both", **loose)
+    await check_all(harness, [first, total])
+    async with db.client.start_session() as session, await session.start_transaction():
+        for name, pipeline in [
+            ("input", [{"$set": {"amount": {"$add": ["$amount", ONLY_A]}}}]),
+            ("total", DOUBLED),
+        ]:
+            edit = {"$set": {"pipeline": pipeline}}
+            await db["materializer.views"].update_one({"_id": name}, edit, session=session)
+    await harness.views.wait("total", timeout=30)
+    assert (await db.total.find_one())["amount"] == 2 * 112
+
+
+async def test_a_stopped_tenant_of_an_input_stops_only_what_depends_on_it(harness, db):
+    await db.orders.insert_many({"_id": n, "shop": n % 2, "amount": 1} for n in range(4))
+    await harness.start()
+    await harness.declare([{"$project": {"amount": {"$toInt": "$amount"}}}], "input", partition_by="shop")
+    await harness.declare(SUM, "each", "input", partition_by="shop")
+    await harness.declare(SUM, "second", "input", partition=1, partition_field="shop")
+    await harness.declare(SUM, "all", "input")
+
+    async def amounts():
+        for name in ("each", "second"):
+            await harness.views.wait(name, timeout=30)
+        return [
+            row["amount"] for name in ("each", "second", "all") async for row in db[name].find().sort("shop")
+        ]
+
+    await harness.views.wait("all", timeout=30)
+    async with db.client.start_session() as session, await session.start_transaction():
+        await db.orders.update_many({}, {"$set": {"amount": 2}}, session=session)
+        await db.orders.update_one({"_id": 0}, {"$set": {"amount": "two"}}, session=session)
+    with pytest.raises(ViewError, match="'input', in which bad data has stopped the partition 0"):
+        await harness.views.wait("all", timeout=30)
+    assert await amounts() == [2, 4, 4, 4]
+    assert (await harness.views.status("each")).stopped == (0,)
+    await db.orders.update_one({"_id": 0}, {"$set": {"amount": 2}})
+    await harness.until_state("all", "ok")
+    await harness.views.wait("all", timeout=30)
+    assert await amounts() == [4, 4, 4, 8]
+    assert (await harness.views.status("each")).stopped == ()
+
+
+async def test_a_row_that_is_refused_after_a_follower_has_read_it_reaches_no_follower(harness, db):
+    await db.orders.insert_many(orders(3))
+    await db.create_collection("input", validator={"amount": {"$lt": 100}})
+    await harness.start()
+    await harness.declare(AMOUNTS, "input", on_error="skip", together="both")
+    await harness.declare(SUM, "total", "input", together="both")
+    await harness.views.wait("total", timeout=30)
+    await db.orders.insert_many([{"amount": 500}, {"amount": 10}])
+    await harness.views.wait("total", timeout=30)
+    assert (await db.total.find_one())["amount"] == 13
+    pages = [await DocumentStorage(db, name).changes() for name in ("input", "total")]
+    assert pages[0].as_of == pages[1].as_of is not None
+
+
+async def test_a_time_series_is_joined_with_an_input_at_a_time_when_that_is_right(harness, db):
+    await db.orders.insert_many(orders(3))
+    await db.create_collection("readings", timeseries={"timeField": "at"})
+    await db.readings.insert_one({"at": datetime(2020, 1, 1), "order": 1})
+    await harness.start()
+    await harness.declare(AMOUNTS, "input")
+    joins = [
+        {"$lookup": {"from": name, "localField": "order", "foreignField": "_id", "as": name}}
+        for name in ("input", "orders")
+    ]
+    apart = {"$subtract": [{"$first": "$orders.amount"}, {"$first": "$input.amount"}]}
+    await harness.declare([*joins, {"$project": {"apart": apart}}], "joined", "readings", min_interval=0)
+    await harness.views.wait("joined", timeout=30)
+    start = (await DocumentStorage(db, "joined").changes()).version
+    for _ in range(3):
+        await db.orders.update_one({"_id": 1}, {"$inc": {"amount": 1}})
+        await harness.views.wait("joined", timeout=30)
+    assert (await db.joined.find_one())["apart"] == 0
+    assert not (await DocumentStorage(db, "joined").changes(start)).changed
 
 
 @pytest.mark.soak
