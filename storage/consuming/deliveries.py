@@ -48,7 +48,7 @@ async def _while_held(
 ) -> AsyncGenerator[Delivery, None]:
     news, doubts = News(hold.log), None
     while True:
-        wakes, in_doubt, doubts = listener.wakes, listener.doubts != doubts, listener.doubts
+        noted, in_doubt, doubts = listener.noted, listener.doubts != doubts, listener.doubts
         page = await read_patiently(hold.log, logs, parse_version(since), size, in_doubt=in_doubt)
         if not (time := await hold.take_page(page.version)):
             return
@@ -59,4 +59,4 @@ async def _while_held(
         since = page.version
         if not page.has_more:
             hold.is_idle = True
-            await listener.wait(wakes)
+            await listener.wait_after_page(noted, page.as_of)

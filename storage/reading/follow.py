@@ -37,7 +37,7 @@ async def pages(
     async with opening as listener:
         news, doubts, notice = News(log), None, None
         while True:
-            wakes, in_doubt, doubts = listener.wakes, listener.doubts != doubts, listener.doubts
+            noted, in_doubt, doubts = listener.noted, listener.doubts != doubts, listener.doubts
             # A first page is never another's, which could lack a write that this caller has just made.
             cause = object() if news.told is None else listener.cause
             page = page_in(notice, log, logs, since, size) if notice and not in_doubt else None
@@ -49,7 +49,7 @@ async def pages(
             if news.tells(page):
                 yield page
             if not page.has_more:
-                await listener.wait(wakes)
+                await listener.wait_after_page(noted, page.as_of)
             notice = None if page.has_more else listener.notice
 
 

@@ -10,13 +10,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
 from contextvars import Context
 from copy import deepcopy
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 from bson import Timestamp
 from pymongo.errors import PyMongoError
 
 from storage.log import CONSUMERS, LOGS, NOTICE, Log
 from storage.reading.pages import Page
+from storage.reading.shared_log import shared_id
 from storage.reading.shared_reads import SharedReads, ThreadLock
 from storage.reading.stream import close_stream, open_stream
 from storage.server.driver import Database, Document, resolved, run_blocking
@@ -42,8 +43,24 @@ _WANTED = [
 _FIELDS = ("operationType", "clusterTime", "txnNumber", "documentKey._id", "ns.coll", "to.coll")
 _PIPELINE: list[Document] = [
     {"$match": {"$or": _WANTED}},
-    {"$project": {**dict.fromkeys(_FIELDS, 1), NOTICE: f"$updateDescription.updatedFields.{NOTICE}"}},
+    {
+        "$project": {
+            **dict.fromkeys(_FIELDS, 1),
+            NOTICE: f"$updateDescription.updatedFields.{NOTICE}",
+            # An update names only the fields whose values it has changed.
+            "unfinished": {
+                "$ifNull": ["$updateDescription.updatedFields.unfinished", "$fullDocument.unfinished"]
+            },
+        }
+    },
 ]
+
+
+class Noted(NamedTuple):
+    """A listener's counts just before a page is read."""
+
+    wakes: int
+    finishes: int
 
 
 class Listener(ABC):
@@ -55,6 +72,8 @@ class Listener(ABC):
     def __init__(self, log: Log) -> None:
         self.log = log
         self.wakes = 0
+        self.finishes = 0
+        """How often the log that it shares with the other partitions has become finished."""
         self.doubts = 0
         """How many of the wakes may have been for a dropped or replaced collection."""
         self.losses = 0
@@ -70,12 +89,34 @@ class Listener(ABC):
         self.cause = cause
         self.wakes += 1
 
+    def tell_of_finish(self, cause: object) -> None:
+        self.cause = cause
+        self.finishes += 1
+
     def fail(self, error: Exception) -> None:
         self.failure = error
 
-    @abstractmethod
+    @property
+    def noted(self) -> Noted:
+        return Noted(self.wakes, self.finishes)
+
     async def wait(self, noted: int) -> None:
         """Return once `wakes` is past `noted`."""
+        await self._until(lambda: self.wakes != noted)
+
+    async def wait_after_page(self, noted: Noted, as_of: Timestamp | None) -> None:
+        """Return once there may be a page after one with this `as_of`.
+
+        A partition can get its `as_of` from the shared log alone, so a follower with none waits for that too.
+        """
+        if as_of is None:
+            await self._until(lambda: self.noted != noted)
+        else:
+            await self.wait(noted.wakes)
+
+    @abstractmethod
+    async def _until(self, done: Callable[[], bool]) -> None:
+        """Return once the stream has told something that makes `done` true."""
 
 
 class LogStream:
@@ -89,6 +130,8 @@ class LogStream:
         self._db = db
         self._key = key
         self._listeners: dict[str, set[Listener]] = {}
+        self._sharing: dict[str | None, set[Listener]] = {}
+        """The same listeners, by the id of the log that theirs shares with other partitions."""
         self._stream: Any = None
 
     @classmethod
@@ -98,14 +141,14 @@ class LogStream:
         with cls._mutex:
             stream: Self = cls._existing.get(key) or cls(db, key)
             stream._listeners.setdefault(listener.log.id, set()).add(listener)
+            stream._sharing.setdefault(shared_id(listener.log), set()).add(listener)
             cls._existing[key] = stream
         return stream
 
     async def leave(self, listener: Listener) -> None:
         with self._mutex:
-            self._listeners[listener.log.id].remove(listener)
-            if not self._listeners[listener.log.id]:
-                del self._listeners[listener.log.id]
+            _remove(self._listeners, listener.log.id, listener)
+            _remove(self._sharing, shared_id(listener.log), listener)
             if self._listeners:
                 return
             self._retire()
@@ -150,13 +193,18 @@ class LogStream:
             names = {event[side]["coll"] for side in ("ns", "to") if side in event}
             return self._doubt(lambda log: bool(names & {log.collection, log.tombstones, LOGS}))
         cause, time = object(), event["clusterTime"]
-        listeners = self._listening(str(event["documentKey"]["_id"]).partition("/")[0])
+        log_id = str(event["documentKey"]["_id"]).partition("/")[0]
+        with self._mutex:
+            sharing = tuple(self._sharing.get(log_id, ())) if event.get("unfinished") is False else ()
+        for listener in sharing:
+            listener.tell_of_finish(cause)
+        listeners = self._listening(log_id)
         for listener in listeners:
             # A view's commit is two events, and the read after the first sees all of it.
             if not ("txnNumber" in event and time == listener.last_time):
                 listener.last_time, listener.notice = time, event.get(NOTICE)
                 listener.wake(cause)
-        return bool(listeners)
+        return bool(listeners or sharing)
 
     def _doubt(self, concerns: Callable[[Log], bool]) -> bool:
         cause = object()
@@ -172,6 +220,12 @@ class LogStream:
     async def _close(self) -> None:
         stream, self._stream = self._stream, None
         await close_stream(stream)
+
+
+def _remove(groups: dict[Any, set[Listener]], key: str | None, listener: Listener) -> None:
+    groups[key].remove(listener)
+    if not groups[key]:
+        del groups[key]
 
 
 class AsyncLogStream(LogStream):

@@ -10,9 +10,10 @@ import bson
 from bson import Timestamp
 
 from storage.log import LOGS, Log, LogState
+from storage.reading.shared_log import shared_id, time_of_no_rows, time_of_rows
 from storage.reading.size import WITH_SIZE, PageSize
 from storage.reading.version import Version
-from storage.server.driver import CODEC, Document, aggregate, resolved
+from storage.server.driver import CODEC, Document, resolved
 from storage.values.model import V
 
 _number = itemgetter("_seq")
@@ -60,15 +61,15 @@ async def read_page(
     A reader `in_doubt` has cause to think that a collection was dropped or replaced.
     """
     form = await log.locate()
-    state, entries = await _snapshot(log, logs, since, size, values)
+    state, shared, entries = await _snapshot(log, logs, since, size, values)
     if since is not None and _may_be_stale(state, since):
-        state, entries = await _snapshot(log, logs, since, size, values, after=await _present(log))
+        state, shared, entries = await _snapshot(log, logs, since, size, values, after=await _present(log))
     head = state.head
     if head is None or (form.partition is not None and head["partition_field"] != form.partition_field):
         log.located = False
         if await log.locate() != form:
             return await read_page(log, logs, since, size, in_doubt=in_doubt, values=values)
-        as_of = await _empty_since(log, logs) if head is None and form.partition is not None else None
+        as_of = time_of_no_rows(shared) if head is None else None
         return Page(str(Version("", 0)), reset=since is None or since.epoch != "", as_of=as_of)
     entries.sort(key=_number)
     complete = since is not None and not in_doubt and _has_no_gap(state, since, entries, size.limit)
@@ -84,7 +85,7 @@ async def read_page(
     position = taken[-1]["_seq"] if has_more else horizon
     changed, tombstones = _decoded(log, logs, taken)
     mark = state.mark if state.finished and epoch == head["epoch"] and not has_more else None
-    as_of = mark["as_of"] if mark and position >= mark["last"] else None
+    as_of = time_of_rows(state, shared) if mark and position >= mark["last"] else None
     version = str(place._replace(position=position))
     return Page(version, changed, tombstones, since is None, has_more, as_of, state.orphaned)
 
@@ -119,8 +120,8 @@ def _decoded(log: Log, logs: Any, entries: list[Document]) -> tuple[list[Row[Any
 
 async def _snapshot(
     log: Log, logs: Any, since: Version | None, size: PageSize, values: bool, after: Timestamp | None = None
-) -> tuple[LogState, list[Document]]:
-    """The bookkeeping, the next rows and the next tombstones, as of one moment."""
+) -> tuple[LogState, LogState, list[Document]]:
+    """The log's bookkeeping, that of the shared log, and the next rows and tombstones, as of one moment."""
 
     def first(collection: str, query: Document) -> Document:
         keys = {"$project": {"_id": 0, "_key": 1, "_seq": 1, "_ord": 1}}
@@ -129,26 +130,18 @@ async def _snapshot(
         stages += [WITH_SIZE] if collection == log.collection else []
         return {"$unionWith": {"coll": collection, "pipeline": [{"$match": query}, *stages]}}
 
-    pipeline = [{"$match": log.documents}]
+    of_shared = [f"{shared}/head", f"{shared}/mark"] if (shared := shared_id(log)) else []
+    wanted = {"$or": [log.documents, {"_id": {"$in": of_shared}}]} if shared else log.documents
+    pipeline: list[Document] = [{"$match": wanted}]
     if since is not None:
         pipeline.append(first(log.tombstones, {**log.form.scope, "_seq": {"$gt": since.settled}}))
     pipeline.append(first(log.collection, log.form.rows(seq={"$gt": since.position if since else 0})))
     concern = {"level": "snapshot", **({"afterClusterTime": after} if after else {})}
     found = await size.fetch(logs, pipeline, readConcern=concern)
     entries = [each for each in found if "_seq" in each]
-    return LogState.of(document for document in found if "_seq" not in document), entries
-
-
-async def _empty_since(log: Log, logs: Any) -> Timestamp | None:
-    """Under `partition_by` only partitions with rows have a log, so any other is empty as of the build."""
-    shared = Log(log.db, log.collection)
-    wanted = [{"$match": {"_id": {"$in": [log.head_id, shared.head_id, shared.mark_id]}}}]
-    found = {each["_id"]: each for each in await aggregate(logs, wanted, readConcern={"level": "snapshot"})}
-    head, mark = found.get(shared.head_id), found.get(shared.mark_id)
-    is_known = (
-        log.head_id not in found and head and mark and head["derived"] and head["epoch"] == mark["epoch"]
-    )
-    return mark.get("built") if mark and is_known else None
+    records = [each for each in found if "_seq" not in each]
+    own = LogState.of(each for each in records if each["_id"] not in of_shared)
+    return own, LogState.of(each for each in records if each["_id"] in of_shared), entries
 
 
 def _may_be_stale(state: LogState, since: Version) -> bool:

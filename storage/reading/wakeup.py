@@ -1,6 +1,7 @@
 """Waiting until a log may have a new page."""
 
 import asyncio
+from collections.abc import Callable
 from typing import Self
 
 from storage.log import Log
@@ -36,8 +37,8 @@ class Wakeup(Listener):
         if stream is not None:
             await stream.leave(self)
 
-    async def wait(self, noted: int) -> None:
-        while self.wakes == noted:
+    async def _until(self, done: Callable[[], bool]) -> None:
+        while not done():
             self._raise_failure()
             if self._stream is None:
                 raise RuntimeError("This Wakeup is not open. Use it inside `async with`.")
@@ -46,6 +47,10 @@ class Wakeup(Listener):
 
     def wake(self, cause: object) -> None:
         super().wake(cause)
+        self._woken.set()
+
+    def tell_of_finish(self, cause: object) -> None:
+        super().tell_of_finish(cause)
         self._woken.set()
 
     def fail(self, error: Exception) -> None:
@@ -74,5 +79,5 @@ class BlockingWakeup(Listener):
     async def __aexit__(self, *exc_info: object) -> None:
         await self._stream.leave(self)
 
-    async def wait(self, noted: int) -> None:
-        self._stream.read_until(lambda: self.wakes != noted)
+    async def _until(self, done: Callable[[], bool]) -> None:
+        self._stream.read_until(done)

@@ -124,7 +124,7 @@ class Followers:
             try:
                 settled_doubts = None
                 while subscription.grant.location(view := watch.current()) == location:
-                    wakes, doubts = wakeup.wakes, wakeup.doubts
+                    noted, doubts = wakeup.noted, wakeup.doubts
                     in_doubt = doubts != settled_doubts
                     size = subscription.size
                     request = view.name, view.reading, wakeup.log.id, wakeup.cause, since, size, in_doubt
@@ -137,7 +137,7 @@ class Followers:
                     since, settled_doubts = message.version, doubts
                     yield message
                     if not message.has_more:
-                        await wakeup.wait(wakes)
+                        await wakeup.wait_after_page(noted, message.as_of)
             finally:
                 watch.wakeups.remove(wakeup)
 
