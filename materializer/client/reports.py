@@ -38,8 +38,10 @@ class Report:
     """The queues that live daemons serve."""
     hindrance: ViewError | None = None
     """What holds the view up through no fault of its own, such as a failing server."""
-    stopped_input: "Report | None" = None
-    """The nearest view that it reads, directly or not, and that is errored."""
+    stoppage: "Stoppage | None" = None
+    """The nearest stopped view that it cannot commit without."""
+    stopped_input: "Stoppage | None" = None
+    """The nearest errored view that it reads, directly or not, even if it goes on without that one."""
 
     @property
     def name(self) -> str:
@@ -53,6 +55,39 @@ class Report:
     @property
     def inputs(self) -> Sequence[str]:
         return list(self.stored.get("inputs", ())) if self.is_current else []
+
+    @property
+    def followed(self) -> Sequence[str]:
+        """The inputs with which it keeps one time."""
+        return [name for name in self.inputs if name not in self.stored.get("plain_inputs", ())]
+
+    @property
+    def together(self) -> str | None:
+        name = self.definition.get("together")
+        return name if isinstance(name, str) and name else None
+
+    @property
+    def is_joined(self) -> bool:
+        """Whether it takes part in the commits of its group. An edit that keeps it there changes nothing."""
+        return bool(self.together and self.stored.get("joined") and self.stored["together"] == self.together)
+
+    @property
+    def fellows(self) -> Sequence[str]:
+        """The other views of its group, once it has joined them."""
+        return list(self.stored["fellows"]) if self.is_joined else []
+
+    @property
+    def is_paused(self) -> bool:
+        return self.definition.get("paused") is True
+
+    @property
+    def has_failed(self) -> bool:
+        return self.is_current and self.stored["state"] in ("errored", "cycle")
+
+    @property
+    def failure(self) -> str:
+        """The state and the error of a view that has failed, as words to follow "is"."""
+        return f"{'in a cycle' if self.stored['state'] == 'cycle' else 'errored'}: {self.stored['error']}"
 
     @property
     def is_served(self) -> bool:
@@ -95,7 +130,7 @@ class Report:
 
     def status(self) -> Status:
         stored, state = self.stored, self.stored["state"] if self.is_current else "building"
-        if self.definition.get("paused") is True:
+        if self.is_paused:
             state = "paused"
         elif not self.is_served:
             state = "unserved"
@@ -106,13 +141,13 @@ class Report:
             some = ", ".join(f"{partition!r:.60}" for partition in stopped[:5]) + ", ..." * (len(stopped) > 5)
             error = f"Bad data has stopped these partitions: {some}. `materializer failures` lists it."
             code = "partitions_stopped"
-        if self.stopped_input and state in ("ok", "building"):
-            above = self.stopped_input
-            state, code = "errored", "input_errored"
-            error = f"It reads the view {above.name!r}, which is errored: {above.stored['error']}"
+        stoppage = self.stoppage or self.stopped_input
+        if stoppage and state in ("ok", "building"):
+            held_up = stoppage.error(self)
+            state, error, code = "errored", str(held_up), held_up.code
         if self.hindrance and state != "paused" and (error is None or not self.is_served):
             error, code = str(self.hindrance), self.hindrance.code
-        behind = [self, *filter(None, [self.stopped_input])]
+        behind = [self, stoppage.at_fault] if stoppage else [self]
         phase = stored.get("phase") if self.is_current else "starting"
         return Status(
             name=self.name,
@@ -137,6 +172,8 @@ class Report:
             load=self._load(),
             nodes=tuple(stored.get("nodes", ())),
             kept=stored.get("kept", 0),
+            together=self.together,
+            plain_inputs=tuple(stored.get("plain_inputs", ())),
         )
 
     @property
@@ -167,24 +204,62 @@ class Report:
         return max(0.0, round((now - since).total_seconds(), 3)) if since else None
 
 
+@dataclass(frozen=True)
+class Stoppage:
+    """Another view that has stopped, and so holds this one up."""
+
+    at_fault: Report
+    is_of_a_group: bool = False
+    """Whether it does so through views that are `together`, and not only through inputs."""
+
+    def error(self, held: Report) -> ViewError:
+        other = self.at_fault
+        if not self.is_of_a_group:
+            cause = f"It reads the view {other.name!r}, which is errored: {other.stored['error']}"
+            return ViewError(cause, code="input_errored")
+        tie = "It is together with" if other.name in held.fellows else "Through `together` it depends on"
+        why = "paused. Resume it, or remove its `together`." if other.is_paused else other.failure
+        return ViewError(f"{tie} the view {other.name!r}, which is {why}", code="together_stopped")
+
+
 async def read_reports(db: Database, names: Sequence[str] | None = None) -> dict[str, Report]:
     """Read the reports of the named views that exist, or of all views."""
     wanted = await _read(db, names)
     known, asked = dict(wanted), set(wanted)
-    while names is not None and (inputs := {name for each in known.values() for name in each.inputs} - asked):
-        known |= await _read(db, sorted(inputs))
-        asked |= inputs
+    while names is not None and (
+        tied := {name for each in known.values() for name in (*each.inputs, *each.fellows)} - asked
+    ):
+        known |= await _read(db, sorted(tied))
+        asked |= tied
+    if not any(each.has_failed or each.is_paused for each in known.values()):
+        return wanted
     return {
-        name: replace(report, stopped_input=_stopped_input(report, known)) if report.inputs else report
+        name: replace(report, stoppage=_stoppage(report, known), stopped_input=_stopped_input(report, known))
         for name, report in wanted.items()
     }
 
 
-def _stopped_input(report: Report, known: Mapping[str, Report]) -> Report | None:
+def _stoppage(report: Report, known: Mapping[str, Report]) -> Stoppage | None:
+    """Find the nearest stopped view among those that this one cannot commit without."""
+    reached, seen = [(report, False)], {report.name}
+    for view, is_of_a_group in reached:
+        if view is not report and (view.has_failed or view.is_paused):
+            return Stoppage(view, is_of_a_group)
+        fellows = [known[name] for name in view.fellows if name in known and name not in seen]
+        fellows = [each for each in fellows if each.is_joined and each.together == view.together]
+        seen.update(each.name for each in fellows)
+        inputs = [known[name] for name in view.followed if name in known and name not in seen]
+        inputs = [each for each in inputs if not each.is_paused]
+        seen.update(each.name for each in inputs)
+        reached += [*((each, True) for each in fellows), *((each, is_of_a_group) for each in inputs)]
+    return None
+
+
+def _stopped_input(report: Report, known: Mapping[str, Report]) -> Stoppage | None:
     names = list(report.inputs)
-    for above in (known[name] for name in names if name in known):
-        if above.is_current and above.stored["state"] in ("errored", "cycle"):
-            return above
+    for above in (known[name] for name in names if name in known and not known[name].is_paused):
+        if above.has_failed:
+            return Stoppage(above)
         names += [name for name in above.inputs if name not in names]
     return None
 

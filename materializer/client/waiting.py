@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Literal, TypeVar
@@ -144,9 +144,7 @@ class Waiter:
         while True:
             waiting = [name for name in asked if name not in outcomes]
             reports = await read_reports(self._db, waiting)
-            outcomes |= {
-                name: end for name in waiting if (end := _ended(name, reports.get(name), asked[name]))
-            }
+            outcomes |= {name: end for name in waiting if (end := _ended(name, reports.get(name), asked))}
             if on_status:
                 for status in (report.status() for report in reports.values()):
                     if status.state != "ok" or status.name in outcomes:
@@ -182,6 +180,7 @@ class Waiter:
         done: set[str],
     ) -> Report:
         """Wait for a view and its inputs, except those in `done`, which have been waited for."""
+        is_input = bool(done)
         done.add(name)
         now = await self._now()
         # The events of a transaction across shards come later than the time that its client is told.
@@ -193,9 +192,14 @@ class Waiter:
         report: Report | None = None
         while True:
             report = await self._latest(name, report)
+            if is_input and report.is_paused:  # it counts as the collection that it is
+                return report
             if on_status:
                 on_status(report.status())
+            waits_for_group = report.stoppage is not None and report.stoppage.is_of_a_group
             if error := _error_of(report, wanted):
+                raise error
+            if waits_for_group and (error := _error_of_stoppage(report, wanted)):
                 raise error
             inputs = set(report.stored["inputs"]) - followed if report.is_current else set()
             if inputs and report.stored["state"] != "cycle":
@@ -206,7 +210,7 @@ class Waiter:
                 wanted = await self._now()  # later than the commits that brought the inputs up to date
                 await self._nudge()
                 continue
-            if report.is_current and report.stored["state"] == "ok":
+            if report.is_current and report.stored["state"] == "ok" and not waits_for_group:
                 reached = report.time is not None and report.time >= wanted and report.has_seen(wanted)
                 if reached and (asked is None or report.has_answered(asked)):
                     return report
@@ -255,7 +259,7 @@ class Waiter:
 
 
 def _error_of(report: Report, time: Timestamp) -> ViewError | None:
-    if report.definition.get("paused") is True:
+    if report.is_paused:
         return ViewError(f"The view {report.name!r} is paused.", "Resume it.", code="paused")
     if report.is_current and "error" in report.stored and report.has_settled(time):
         return _stored_error(report)
@@ -263,16 +267,27 @@ def _error_of(report: Report, time: Timestamp) -> ViewError | None:
 
 
 def _stored_error(report: Report) -> ViewError:
-    state = "in a cycle" if report.stored["state"] == "cycle" else "errored"
-    cause = f"The view {report.name!r} is {state}: {report.stored['error']}"
-    return ViewError(cause, code=report.stored["error_code"])
+    return ViewError(f"The view {report.name!r} is {report.failure}", code=report.stored["error_code"])
 
 
-def _ended(name: str, report: Report | None, asked: Timestamp) -> Outcome | None:
+def _error_of_stoppage(report: Report, time: Timestamp) -> ViewError | None:
+    """The error for another view that holds this one up, unless the daemon may be about to clear it."""
+    stoppage = report.stoppage
+    if stoppage is None or not (report.is_current and report.has_seen(time)):
+        return None
+    if not (stoppage.at_fault.is_paused or stoppage.at_fault.has_settled(time)):
+        return None
+    error = stoppage.error(report)
+    return ViewError(f"The view {report.name!r} is held up. {error}", code=error.code)
+
+
+def _ended(name: str, report: Report | None, asked: Mapping[str, Timestamp]) -> Outcome | None:
     if report is None:
         return Outcome(name, None, unknown(name))
-    answered = report.has_answered(asked)
+    answered = report.has_answered(asked[name])
     if answered and report.stored["state"] == "ok":
         return Outcome(name, report.status())
-    error = _stored_error(report) if answered and "error" in report.stored else _error_of(report, asked)
+    error = _stored_error(report) if answered and "error" in report.stored else _error_of(report, asked[name])
+    if error is None and report.stoppage:  # a later request of the same call may clear it
+        error = _error_of_stoppage(report, max(asked.values()))
     return Outcome(name, report.status(), error) if error else None

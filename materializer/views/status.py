@@ -50,6 +50,10 @@ class Status:
     """For each node: `title`, `inputs`, `cost`, `server_seconds`, `documents` and `table_bytes`."""
     phase: str | None = None
     """What a build is doing: `starting`, `filling`, `indexing`, `grouping`, `catching_up` or `comparing`."""
+    together: str | None = None
+    """The name that it shares with the views that commit in one transaction with it."""
+    plain_inputs: tuple[str, ...] = ()
+    """Those of its `inputs` that are paused or periodic, and so count as the collections that they are."""
 
     def as_dict(self) -> dict[str, Any]:
         plain = {field.name: getattr(self, field.name) for field in fields(self)}

@@ -11,6 +11,7 @@ from materializer.cli.options import Config, DatabaseName, Json, Uri, duration
 from materializer.cli.output import complain, counted, say, show_json, show_table, spelt, styled
 from materializer.cli.progress import phase_of
 from materializer.client import Views
+from materializer.client.reports import read_reports
 from materializer.views.status import Status
 from storage.server.driver import Database
 
@@ -36,16 +37,21 @@ def status(
 ) -> None:
     """Show each view's state, strategy, lag, rows and error."""
 
-    async def read(views: Views, _: Database) -> list[Status]:
-        return await views.list() if name is None else [await views.status(name)]
+    async def read(views: Views, db: Database) -> tuple[list[Status], list[str]]:
+        if name is None:
+            return await views.list(), []
+        view = await views.status(name)
+        return [view], await _on_plain_inputs(db, view)
 
-    statuses = with_views(uri, database, config, read)
+    statuses, notes = with_views(uri, database, config, read)
     if json:
         show_json([each.as_dict() for each in statuses] if name is None else statuses[0].as_dict())
     elif name is None:
         _show_all(statuses)
     else:
         _show_one(statuses[0])
+        for note in notes:
+            say(note)
     if not json:
         show_consumers(statuses)
     if check or max_lag is not None:
@@ -90,11 +96,23 @@ def _show_one(view: Status) -> None:
         "partition": None if view.partition is None else spelt(view.partition),
         "form": view.form,
         "reads views": ", ".join(view.inputs),
+        "together": view.together,
         "daemon": view.daemon,
         "error": view.error,
         "error code": view.error_code,
     }
     show_table(("", ""), [(styled(label, "bold"), fact) for label, fact in facts.items() if fact])
+
+
+async def _on_plain_inputs(db: Database, view: Status) -> list[str]:
+    """Give a sentence on each input with which the view does not keep one time."""
+    reports = await read_reports(db, view.plain_inputs) if view.plain_inputs else {}
+    return [
+        f"The input {name!r} counts as the collection that it is, because it is "
+        f"{'paused' if report.is_paused else 'right only as of its last `refresh_every`'}. "
+        "Its rows may be behind their sources."
+        for name, report in reports.items()
+    ]
 
 
 def _check(statuses: list[Status], max_lag: float) -> None:

@@ -59,6 +59,8 @@ function showFacts(view) {
     Source: view.collections[0],
     Target: view.target,
     Partition: view.partition === null ? null : cell(view.partition),
+    Together: view.together,
+    "Read as plain collections": view.plain_inputs.length ? `${view.plain_inputs.join(", ")} (paused or periodic)` : null,
   };
   const known = Object.entries(facts).filter(([, text]) => text);
   byId("facts").replaceChildren(
