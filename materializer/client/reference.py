@@ -9,6 +9,7 @@ from typing import Any
 
 from bson import Timestamp
 
+from materializer.client.overlay import Overlay
 from materializer.errors import ViewError
 from materializer.operators.group.keys import group_value
 from materializer.pipeline.analysis.identity import identify
@@ -49,8 +50,9 @@ class Reference:
     facts: Mapping[str, Facts]
     plan: Plan
     as_of: Timestamp
-    skipped: Sequence[tuple[int, Failure]] = ()
+    skipped: Sequence[tuple[int, Failure]]
     """What the view leaves out, each with the number of its node."""
+    overlay: Overlay
 
     async def partitions(self, db: Database) -> list[str]:
         """The prefixes of the partitions that have a document."""
@@ -61,7 +63,8 @@ class Reference:
         names = sorted(united(self.plan.source, self.as_written) - self.plan.unpartitioned)
         for name in names:
             documents = bookkeeping(db, name).with_options(codec_options=RAW)
-            async for each in await resolved(documents.aggregate(stages, allowDiskUse=True, **options)):
+            overlaid = self.overlay.applied(name, stages)
+            async for each in await resolved(documents.aggregate(overlaid, allowDiskUse=True, **options)):
                 found.add(prefix_of(raw.fields(bytes(each.raw))[b"v"]))
         for name in (name for name in names if not self.facts[name].finds(partitioning.field)):
             if len(found) * await resolved(db[name].estimated_document_count()) > _MOST_READS:
@@ -82,12 +85,28 @@ class Reference:
         stages = list(self.as_written)
         return self.plan.fallbacks.refusal is None and rewrites.stabilise_order(stages) != stages
 
+    @property
+    def reordered_input(self) -> str | None:
+        """A collection to which the overlay gives another order than the view saw, if that can show."""
+        # After a refusal the view settles no order, and a collation can hold two `_id`s equal.
+        if self.plan.fallbacks.refusal is not None or self._is_collated:
+            return min(self.overlay.patches, default=None)
+        return self.overlay.reordered_join(self._on_stored_rows(self.view.partition, keeps_id=False))
+
+    @property
+    def _is_collated(self) -> bool:
+        return self.plan.collation is not None and self.plan.collation["locale"] != "simple"
+
     def pipeline(self, partition: Any, *, keeps_id: bool) -> list[Stage]:
         """The stages for one partition, or for a view with none. `keeps_id` keeps a row's former `_id`."""
+        return self.overlay.applied(self.plan.source, self._on_stored_rows(partition, keeps_id=keeps_id))
+
+    def _on_stored_rows(self, partition: Any, *, keeps_id: bool) -> list[Stage]:
         view, plan = self.view, self.plan
         form = Form(partition, view.partition_by or view.partition_field or plan.setting.partition_field)
-        is_collated = plan.collation is not None and plan.collation["locale"] != "simple"
-        stages = written(view, self.facts, form.scope_under_collation if is_collated else form.scope).pipeline
+        stages = written(
+            view, self.facts, form.scope_under_collation if self._is_collated else form.scope
+        ).pipeline
         if keeps_id:
             # The row of a `$count` has no `_id`, and the view knows it by that of its one group.
             of_count = {"$set": {"_id": {"$ifNull": ["$_id", None]}}}

@@ -5,22 +5,21 @@ from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequen
 from dataclasses import dataclass
 from functools import cached_property
 from hashlib import blake2b
-from typing import Any
+from typing import Any, TypeAlias
 
-import bson
 from bson import Decimal128, Timestamp
 from more_itertools import map_reduce
-from pymongo.errors import OperationFailure
 
 from materializer.catalog.collections import Catalog
 from materializer.client.leeway import Leeway
-from materializer.client.present import present
+from materializer.client.overlay import NO_OVERLAY, InputUnsettled, Overlay
 from materializer.client.reference import Reference
+from materializer.client.snapshots import read_at
 from materializer.client.view_storage import form_of, rows_filter
 from materializer.errors import ViewError
 from materializer.pipeline.analysis.repeatable import RANDOM
 from materializer.pipeline.expressions import operators
-from materializer.pipeline.stages import all_stages, name_of
+from materializer.pipeline.stages import Pipeline, all_stages, name_of
 from materializer.plan import Plan
 from materializer.targets.freezing import Horizon, floors_under
 from materializer.targets.naming import Naming, partition_in, prefix_of, value_in
@@ -28,14 +27,12 @@ from materializer.views.definition import Definition
 from materializer.views.failure import Failure
 from storage import default_row_key
 from storage.log import checked_partition
-from storage.server.driver import CODEC, RAW, Database, Document, bookkeeping, resolved
-from storage.server.faults import Fault, fault_of
+from storage.server.driver import Database, Document
 from storage.values import raw
-from storage.values.form import is_row
+from storage.values.form import Form, is_row
 from storage.values.keys import plain_key
-from storage.values.raw import Encoded
+from storage.values.raw import Encoded, Tagged
 
-_BATCH = 2000
 _EXAMPLES = 10
 _PARTITION = b"__partition"
 """The field in which an example of a difference names its partition."""
@@ -80,8 +77,13 @@ class Partitions:
             prefix not in self.stopped and partition_in(prefix) is not None and self._prefix in (None, prefix)
         )
 
+    @property
+    def is_stopped(self) -> bool:
+        """Whether the one partition is stopped."""
+        return self._prefix in self.stopped
+
     def matching(self, name: str, field: str | None) -> list[Document]:
-        if self._prefix in self.stopped:
+        if self.is_stopped:
             cause = f"The partition {self.only!r} of {name!r} is stopped."
             raise ViewError(cause, "`materializer failures` lists what fails.", code="partitions_stopped")
         return [{"$match": {field: checked_partition(self.only)}}] if field and self.only is not None else []
@@ -94,6 +96,20 @@ class Partitions:
 _ALL = Partitions()
 
 
+Difference: TypeAlias = tuple[Encoded | None, Encoded | None]
+"""An expected row and the stored one. Under `partition_by`, each ends with its partition."""
+
+
+@dataclass(frozen=True)
+class Comparison:
+    verification: Verification
+    differences: Sequence[Difference]
+    stored_ids: Mapping[Encoded, Sequence[Tagged]]
+    """For each stored row that differs, the `_id`s of the documents that hold it."""
+    composed: Pipeline
+    """The pipeline whose open answers the comparison allowed for. It is only to be analysed."""
+
+
 async def compare(
     db: Database,
     view: Definition,
@@ -103,7 +119,8 @@ async def compare(
     stored_at: Timestamp,
     skipped: Sequence[tuple[int, Failure]] = (),
     chosen: Partitions = _ALL,
-) -> Verification:
+    overlay: Overlay = NO_OVERLAY,
+) -> Comparison:
     """Compare the rows as of `stored_at` with the pipeline's result at `as_of`.
 
     Memory holds only a digest of each stored row, and the rows that differ.
@@ -119,40 +136,51 @@ async def compare(
         if may_be_frozen and horizon.is_frozen(row):
             frozen += 1
         else:
-            stored_digests[_digest(row)] += 1
+            stored_digests[digest(row)] += 1
     unmatched: list[Encoded] = []
     total, is_first_build = 0, not (has_rows or (record or {}).get("owner"))
-    reference = Reference(view, await Catalog(db).facts_for(view), plan, as_of, skipped)
+    reference = Reference(view, await Catalog(db).facts_for(view), plan, as_of, skipped, overlay)
     async for row in _expected(db, reference, chosen):
         if can_freeze and not is_first_build and horizon.is_frozen(row):
             continue
         total += 1
-        if stored_digests[found := _digest(row)]:
+        if stored_digests[found := digest(row)]:
             stored_digests[found] -= 1
         else:
             unmatched.append(row)
     left: list[Encoded] = []
+    stored_ids: dict[Encoded, list[Tagged]] = {}
     if stored_digests.total():
-        async for row, _ in _stored(db, plan, record, stored_at, chosen):
-            if stored_digests[found := _digest(row)]:
+        async for row, stored in _stored(db, plan, record, stored_at, chosen):
+            if stored_digests[found := digest(row)]:
                 stored_digests[found] -= 1
                 left.append(row)
-    leeway = Leeway.of(reference.as_written, reference.facts[plan.source])
+                stored_ids.setdefault(row, []).append(raw.stored_id(stored))
+    composed = overlay.composed(plan.source, reference.as_written)
+    leeway = Leeway.of(composed, reference.facts[plan.source])
     compared = await leeway.comparable(db, [*unmatched, *left], plan.collation)
     differences = _differences(plan, leeway, unmatched, left, compared.__getitem__)
+    if differences and overlay.patches and (reordered := reference.reordered_input):
+        raise InputUnsettled(
+            f"The rows of {reordered!r} were not yet right at the time of {view.name!r}, whose result "
+            "may depend on the order in which they are stored."
+        )
     kinds = Counter((expected is None, stored is None) for expected, stored in differences)
     counts = kinds[False, True], kinds[True, False], kinds[False, False]
     examples = tuple(
         {"expected": expected and raw.loosely(expected), "stored": stored and raw.loosely(stored)}
         for expected, stored in differences[:_EXAMPLES]
     )
-    return Verification(view.name, as_of, total, *counts, examples, frozen, len(skipped))
+    verification = Verification(view.name, as_of, total, *counts, examples, frozen, len(skipped))
+    return Comparison(verification, differences, stored_ids, composed)
 
 
-async def snapshot_of(db: Database, collection: str, query: Document) -> tuple[list[Document], Timestamp]:
-    """Some documents as they are now, and the cluster time at which they were read."""
-    now, _ = await present(db)
-    return [bson.decode(data, CODEC) async for data in _read(db, collection, [{"$match": query}], now)], now
+def without_partition(row: Encoded, record: Document) -> tuple[Encoded, Form]:
+    """Give a row of a `Difference` as the view has it, and the form in which it is stored."""
+    if not record.get("partition_by"):
+        return row, form_of(record)
+    *own, (_, partition) = raw.elements(row)
+    return raw.joined(own), form_of({**record, "partition": partition_in(prefix_of(partition))})
 
 
 def refuse_if_random(view: Definition, plan: Plan) -> None:
@@ -170,8 +198,7 @@ def _differences(
     unmatched: list[Encoded],
     stored: list[Encoded],
     compared: Callable[[Encoded], Encoded],
-) -> list[tuple[Encoded | None, Encoded | None]]:
-    """Pairs of an expected and a stored row."""
+) -> list[Difference]:
     left, unequal = map_reduce(stored, lambda row: _pairing(plan, compared(row))), []
     for row in unmatched:
         candidates = left.get(_pairing(plan, compared(row)), [])
@@ -184,7 +211,7 @@ def _differences(
     return [*pairs, *((None, row) for rows in left.values() for row in rows)]
 
 
-def _digest(row: Encoded) -> bytes:
+def digest(row: Encoded) -> bytes:
     return blake2b(row, digest_size=14).digest()
 
 
@@ -217,7 +244,7 @@ async def _expected(db: Database, reference: Reference, chosen: Partitions) -> A
         prefixes = [_prefix(chosen.only)] if chosen.only is not None else await reference.partitions(db)
     for prefix in (prefix for prefix in prefixes if not prefix or chosen.has(prefix)):
         pipeline = reference.pipeline(partition_in(prefix) if prefix else view.partition, keeps_id=keeps_id)
-        async for row in _read(db, plan.source, pipeline, reference.as_of, **options):
+        async for row in read_at(db, plan.source, pipeline, reference.as_of, **options):
             if refused and prefix + naming.occurrence(row, 1).key in refused:
                 continue
             if dropped or not raw.has_id_first(row):
@@ -245,29 +272,9 @@ async def _stored(
     field, stamp = record.get("partition_by"), plan.stamp and plan.stamp.encode()
     form = form_of({**record, "partition": ""} if field else record)
     stages = [{"$match": rows_filter(record)}, *chosen.matching(record.get("owner", ""), field)]
-    async for stored in _read(db, record["target"], stages, time):
+    async for stored in read_at(db, record["target"], stages, time):
         row = form.load_raw(stored)
         row = raw.joined(each for each in raw.elements(row) if each[0] != stamp) if stamp else row
         prefix = prefix_of(raw.fields(stored).get(field.encode(), raw.tagged(None))) if field else ""
         if not prefix or chosen.has(prefix):
             yield _with_partition(row, prefix), stored
-
-
-async def _read(
-    db: Database, collection: str, pipeline: list[Document], time: Timestamp, **options: Any
-) -> AsyncIterator[Encoded]:
-    options |= {"readConcern": {"level": "snapshot", "atClusterTime": time}, "batchSize": _BATCH}
-    try:
-        documents = bookkeeping(db, collection).with_options(codec_options=RAW)
-        cursor = await resolved(documents.aggregate(pipeline, allowDiskUse=True, **options))
-        while batch := await resolved(cursor.to_list(_BATCH)):
-            for document in batch:
-                yield Encoded(bytes(document.raw))
-    except OperationFailure as error:
-        if fault_of(error) is not Fault.SNAPSHOT_GONE:
-            raise
-        raise ViewError(
-            f"The server no longer keeps {collection!r} as it was at the view's time.",
-            "Let a daemon bring the view up to date, or raise minSnapshotHistoryWindowInSeconds.",
-            code="snapshot_too_old",
-        ) from None

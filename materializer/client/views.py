@@ -6,24 +6,26 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, get_args
 
-import bson
 from bson import Timestamp
-from bson.errors import BSONError
 from pymongo import ReadPreference
 from pymongo.errors import OperationFailure
 from pymongo.read_concern import ReadConcern
+from tenacity import stop_after_attempt
 
 from materializer.catalog.collections import Catalog
 from materializer.catalog.server import Server, check_syntax
 from materializer.client import administration
+from materializer.client.chain import Chain
+from materializer.client.declaring import as_stored, replacement_by
 from materializer.client.explain import Explanation, explain
 from materializer.client.failures import read_failures, skipped_at
 from materializer.client.missing import refuse_emptying
-from materializer.client.reports import read_report, read_reports, statuses_of, unknown
-from materializer.client.verify import Partitions, Verification, compare, refuse_if_random, snapshot_of
+from materializer.client.overlay import InputUnsettled
+from materializer.client.reports import Report, read_report, read_reports, statuses_of, unknown
+from materializer.client.snapshots import snapshot_of
+from materializer.client.verify import Partitions, Verification, compare
 from materializer.client.view_storage import check_partition, read_record, rows_filter
 from materializer.client.waiting import Outcome, Patience, Until, Waiter
-from materializer.errors import ViewError
 from materializer.plan import Facts, Plan, PlanFallbacks, Setting, make_plan
 from materializer.records import LEASES, TARGETS, VIEWS
 from materializer.records.migrations import current_lease, fallbacks_in
@@ -32,12 +34,14 @@ from materializer.views.failure import Failure
 from materializer.views.status import Status
 from storage.log import log_id
 from storage.server.bound_sessions import unbound_read, unbound_write
-from storage.server.driver import CODEC, Database, Document, aggregate, bookkeeping, resolved
+from storage.server.driver import Database, Document, bookkeeping, pause, resolved
 from storage.server.faults import Fault, fault_of
+from storage.server.retries import retried
 from storage.values.form import DEFAULT_PARTITION_FIELD
-from storage.values.keys import canonical
 
 Names = str | Iterable[str]
+
+_VERIFY_TRIES = 4
 
 
 class Views:
@@ -63,14 +67,12 @@ class Views:
 
         Only with `force` may a view that has rows begin to read a collection that does not exist.
         """
-        document = self._as_stored(definition)
+        document = as_stored(self._db, definition)
         view, _, facts = await self._plan(document)
         await check_syntax(self._db, view)
         if not force:
             await refuse_emptying(self._db, view, facts)
-        # One atomic write, and no change event if nothing differs.
-        kept = {} if "paused" in document else {"paused": "$paused"}
-        replacement = [{"$replaceWith": {"$mergeObjects": [{"$literal": document}, kept]}}]
+        replacement = replacement_by(document)
         await resolved(bookkeeping(self._db, VIEWS).update_one({"_id": view.name}, replacement, upsert=True))
 
     @unbound_read
@@ -99,8 +101,8 @@ class Views:
     ) -> Status:
         """Wait until the view holds every write acknowledged before this call, or up to the time `after`.
 
-        Raises `ViewError` if the view or an input is unknown, errored, paused or in a cycle, and
-        `TimeoutError` after `timeout` seconds.
+        Raises `ViewError` if the view is unknown or paused, if it or an input is errored or in a cycle, or if
+        a view that it is `together` with has stopped. Raises `TimeoutError` after `timeout` seconds.
         """
         return await self._waiter.wait(name, after, Patience(self._db, timeout), on_status)
 
@@ -141,7 +143,7 @@ class Views:
                 report.definition, report.stored if report.is_current else {}
             )
         else:
-            definition, plan, facts = await self._plan(self._as_stored(view))
+            definition, plan, facts = await self._plan(as_stored(self._db, view))
         await check_syntax(self._db, definition)
         explanation = explain(definition.name, plan, facts)
         warnings = (*definition.warnings, *plan.warnings)
@@ -149,8 +151,23 @@ class Views:
 
     @unbound_read
     async def verify(self, name: str, *, timeout: float | None = 60, partition: Any = None) -> Verification:
-        """Compare the stored rows with the pipeline's result at the same cluster time."""
+        """Compare the stored rows with the pipeline's result at the same cluster time.
+
+        The pipeline reads what the pipelines of the views that it follows give at that time.
+        """
         patience = Patience(self._db, timeout)
+
+        async def attempt() -> Verification:
+            report, as_of, stored_at = await self._whole_result(name, partition, patience)
+            return await Chain(self._db, self._plan, as_of, stored_at).verify(report, partition)
+
+        policy = {"stop": stop_after_attempt(_VERIFY_TRIES), "sleep": partial(pause, self._db)}
+        return await retried(attempt, lambda error: isinstance(error, InputUnsettled), **policy)
+
+    async def _whole_result(
+        self, name: str, partition: Any, patience: Patience
+    ) -> tuple[Report, Timestamp, Timestamp]:
+        """Wait for the view. Gives its report, its `as_of`, and a snapshot with the rows for that time."""
         while True:
             report = await read_report(self._db, name)
             check_partition(name, report.definition, partition)
@@ -162,23 +179,13 @@ class Views:
             if report.is_current and (time := checkpoint.get("time")) and not checkpoint["torn"]:
                 break
             await patience.pause(name, report)
-        view, plan, _ = await self._plan(report.definition, report.stored)
-        refuse_if_random(view, plan)
-        as_of = time if plan.periodic else max(time, status.as_of or time)
-        at = {"level": "snapshot", "atClusterTime": stored_at}
-        records = await aggregate(
-            bookkeeping(self._db, TARGETS), [{"$match": {"owner": name}}], readConcern=at
-        )
-        skipped = await skipped_at(self._db, found[0], stored_at)
-        chosen = Partitions(partition, checkpoint.get("stopped", ()))
-        return await compare(
-            self._db, view, plan, next(iter(records), None), as_of, stored_at, skipped, chosen
-        )
+        _, plan, _ = await self._plan(report.definition, report.stored)
+        return report, time if plan.periodic else max(time, status.as_of or time), stored_at
 
     @unbound_read
     async def preview(self, definition: Mapping[str, Any]) -> Verification:
         """Tell what declaring the view would do: it would add the `missing` rows and remove the `extra`."""
-        view, plan, _ = await self._plan(self._as_stored(definition))
+        view, plan, _ = await self._plan(as_stored(self._db, definition))
         found, now = await snapshot_of(self._db, TARGETS, {"_id": log_id(view.target, view.partition)})
         field = view.partition_by or view.partition_field or self._partition_field
         unowned = {
@@ -190,7 +197,7 @@ class Views:
         }
         comparing = partial(compare, self._db, view, plan, next(iter(found), unowned), now, now)
         try:
-            return await comparing()
+            return (await comparing()).verification
         except OperationFailure as error:
             if plan.failures is None or fault_of(error) is not Fault.OF_THE_VIEW:
                 raise
@@ -198,7 +205,9 @@ class Views:
             lease = await resolved(bookkeeping(self._db, LEASES).find_one({"_id": view.name})) or {}
             if not (skipped := await skipped_at(self._db, lease, None)):
                 raise
-        return await comparing(skipped, Partitions(None, lease["checkpoint"].get("stopped", ())))
+        return (
+            await comparing(skipped, Partitions(None, lease["checkpoint"].get("stopped", ())))
+        ).verification
 
     @unbound_read
     async def filter(self, name: str) -> Document:
@@ -243,7 +252,11 @@ class Views:
         facts = await Catalog(self._db).facts_for(view)
         if planned := status.get("planned_with"):
             fallbacks = PlanFallbacks(**fallbacks_in(planned))
-            return view, make_plan(view, facts, Setting(**planned["setting"]), fallbacks), facts
+            stored: Document = {
+                name: tuple(value) if isinstance(value, builtins.list) else value
+                for name, value in planned["setting"].items()
+            }
+            return view, make_plan(view, facts, Setting(**stored), fallbacks), facts
         field = status.get("source_partition_field") or self._partition_field
         server = Server.of(await resolved(self._db.command("hello")))
         setting = Setting(
@@ -254,20 +267,6 @@ class Views:
         )
         # A status that the commit f56820f stored has this one lesson, and no `planned_with`.
         return view, make_plan(view, facts, setting, PlanFallbacks(status.get("by_content", False))), facts
-
-    def _as_stored(self, definition: Mapping[str, Any]) -> Document:
-        """Return the definition as the daemon will read it, after encoding it with the caller's codec."""
-        if not isinstance(definition, Mapping):
-            raise ViewError("A view is a document with _id, source and pipeline.", "Pass one.")
-        fields = dict(definition)
-        if "partition" in fields:
-            fields["partition"] = canonical(fields["partition"])
-        try:
-            return bson.decode(bson.encode(fields, codec_options=self._db.codec_options), CODEC)
-        except (BSONError, ValueError, OverflowError, RecursionError) as error:
-            raise ViewError(
-                f"The view cannot be stored: {error!s:.300}.", "Use only values that BSON has."
-            ) from None
 
 
 def _several(names: Names) -> list[str]:
