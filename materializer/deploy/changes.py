@@ -3,20 +3,18 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
-from graphlib import TopologicalSorter
 from typing import Literal
 
 from pymongo.errors import OperationFailure
 
 from materializer.client import Explanation, Verification, Views
 from materializer.client.missing import missing_collections
-from materializer.deploy.declared import footprint, readers_of, valid_views
+from materializer.deploy.declared import readers_of, valid_views
 from materializer.deploy.differences import diff, is_same
 from materializer.deploy.sets import Leftovers
 from materializer.errors import ViewError
 from materializer.files import ViewFile
 from materializer.views.definition import Definition
-from materializer.views.dependencies import upstream_views
 from storage.server.driver import Database, Document
 from storage.server.faults import Fault, fault_of, message_of
 
@@ -40,8 +38,14 @@ class Change:
     def diff(self) -> list[str]:
         if self.action == "keep":
             return []
-        new = _as_declared(self.file.definition, self.old) if self.file else None
-        return diff(self.old, new, f"{self.name} (declared)", self.file.where if self.file else "(removed)")
+        return diff(
+            self.old, self.new, f"{self.name} (declared)", self.file.where if self.file else "(removed)"
+        )
+
+    @property
+    def new(self) -> Document | None:
+        """The file's view as it would be declared."""
+        return _as_declared(self.file.definition, self.old) if self.file else None
 
     @property
     def stored_rows(self) -> int:
@@ -87,17 +91,6 @@ async def changes_of(
     if leftovers.removable:
         changes += await _removals(db, leftovers.removable, documents, views)
     return changes + [Change(name, "keep", [why]) for name, why in leftovers.spared.items()]
-
-
-def inputs_first(changes: Sequence[Change]) -> list[ViewFile]:
-    """Order the files' views for declaring. A view would read an input that is not yet declared as empty."""
-    files, footprints = {}, {}
-    for change in changes:
-        if change.file and change.explanation:
-            reads = (cost.collection for cost in change.explanation.collections)
-            files[change.name] = change.file
-            footprints[change.name] = footprint(Definition.parse(change.file.definition), reads)
-    return [files[name] for name in TopologicalSorter(upstream_views(footprints)).static_order()]
 
 
 async def count_rows(views: Views, changes: Sequence[Change]) -> None:

@@ -26,9 +26,8 @@ def valid_views(documents: Iterable[Document]) -> Iterator[Definition]:
 
 def footprint(view: Definition, reads: Iterable[str]) -> Footprint:
     partition = canonical(view.partition)
-    return Footprint(
-        view.target, partition, {name: None if name in view.unpartitioned else partition for name in reads}
-    )
+    read = {name: None if name in view.unpartitioned else partition for name in reads}
+    return Footprint(view.target, partition, read, view.queue, view.together)
 
 
 async def readers_of(

@@ -8,10 +8,12 @@ is no longer the set's to remove.
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
+from pymongo import DeleteMany, UpdateOne
+
 from materializer.deploy.differences import comparable
 from materializer.records import SETS
 from materializer.views.definition import digest_of
-from storage.server.driver import Database, Document, bookkeeping, find, resolved
+from storage.server.driver import Database, Document, bookkeeping, find
 
 
 @dataclass
@@ -45,15 +47,15 @@ async def leftovers(
     return found
 
 
-async def enrol(db: Database, name: str, document: Document) -> None:
+def enrolment(name: str, document: Document) -> UpdateOne:
+    """The write that records a view as declared by the set."""
     key = {"_id": {"set": name, "view": document["_id"]}}
-    await resolved(
-        bookkeeping(db, SETS).update_one(key, {"$set": {"digest": _digest(document)}}, upsert=True)
-    )
+    return UpdateOne(key, {"$set": {"digest": _digest(document)}}, upsert=True)
 
 
-async def keep_only(db: Database, name: str, views: Collection[str]) -> None:
-    await resolved(bookkeeping(db, SETS).delete_many({"_id.set": name, "_id.view": {"$nin": list(views)}}))
+def keeping_only(name: str, views: Collection[str]) -> DeleteMany:
+    """The write that takes all other views out of the set."""
+    return DeleteMany({"_id.set": name, "_id.view": {"$nin": list(views)}})
 
 
 def _digest(document: Document) -> str:

@@ -5,6 +5,7 @@ from materializer.cli.options import Config, DraftName, DraftSource, Json, Paths
 from materializer.cli.output import counted, say, show_json, show_table, styled
 from materializer.cli.view_files import read_files, refuse, refuse_cycles, refuse_rivals
 from materializer.deploy.offline import explain_offline
+from materializer.deploy.ties import offline_refusals
 from materializer.errors import ViewError
 from storage.server.driver import Document
 
@@ -31,6 +32,7 @@ def check(
     refuse(faults)
     refuse_rivals(files, [])
     refuse_cycles(files, explanations)
+    refuse(offline_refusals(files, partition_field))
     reports: list[Document] = [
         {
             "name": each.name,

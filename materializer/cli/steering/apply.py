@@ -24,9 +24,11 @@ from materializer.cli.view_files import (
 )
 from materializer.client import Views
 from materializer.deploy import sets
-from materializer.deploy.changes import Change, RowLimit, changes_of, count_rows, inputs_first
+from materializer.deploy.changes import Change, RowLimit, changes_of, count_rows
 from materializer.deploy.declared import read_declared
 from materializer.deploy.losses import emptying, target_refusal
+from materializer.deploy.ties import new_refusals
+from materializer.deploy.writing import too_large, write
 from storage.server.driver import Database
 
 _ROW_LIMIT = re.compile(r"\s*(?:([0-9]{1,18})|([0-9]{1,3}(?:\.[0-9]{1,9})?)\s*%)\s*")
@@ -72,7 +74,7 @@ def apply(
     database: DatabaseName = None,
     config: Config = None,
 ) -> None:
-    """Declare the views in files and folders. All are checked before any is written.
+    """Declare the views in files and folders. All are checked, and then written in one transaction.
 
     A view replaces the one with its name. Views that the files do not name stay, unless they are pruned.
     """
@@ -101,6 +103,7 @@ def apply(
         refuse_cycles(files, explanations)
         changes = await changes_of(db, list(zip(files, explanations, strict=True)), declared, leftovers)
         edits = [change for change in changes if change.action in ("create", "update")]
+        refuse(await new_refusals(db, changes, declared, views.partition_field))
         if dry_run or max_remove:
             await count_rows(views, changes if dry_run else edits)
         if dry_run:
@@ -110,14 +113,12 @@ def apply(
         faults += [
             _too_many(each, max_remove) for each in edits if max_remove and max_remove.is_exceeded_by(each)
         ]
-        refuse(list(filter(None, faults)))
+        refuse(list(filter(None, [*faults, too_large(edits)])))
         if dry_run:
             return
         if set_name and leftovers.removable:
             await _refuse_if_changed(db, set_name, names, leftovers.removable)
-        await _write(views, db, changes, set_name)
-        if set_name and prune:
-            await sets.keep_only(db, set_name, names)
+        await write(db, changes, set_name, prunes=prune)
         show_changes(changes, json=json, dry_run=False)
         if wait:
             await _wait(views, names, timeout, json)
@@ -148,17 +149,6 @@ async def _refuse_if_changed(
             if name not in still
         ]
     )
-
-
-async def _write(views: Views, db: Database, changes: Sequence[Change], set_name: str | None) -> None:
-    """Removals come first, so that a renamed view finds its target free."""
-    for change in changes:
-        if change.action == "remove":
-            await views.remove(change.name)
-    for file in inputs_first(changes):
-        await views.declare(file.definition, force=True)  # the files were checked together
-        if set_name:
-            await sets.enrol(db, set_name, file.definition)
 
 
 async def _wait(views: Views, names: Sequence[str], timeout: float | None, quietly: bool) -> None:

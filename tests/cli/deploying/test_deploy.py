@@ -1,7 +1,6 @@
 """Deploying a folder of views: sets, pruning, diffs, and the guards against losing rows."""
 
 import asyncio
-import json
 
 import pytest
 from bson import Int64
@@ -12,20 +11,6 @@ from tests.support.oracle import Copy
 
 def view(name, source="orders", pipeline=(), **fields):
     return {"_id": name, "source": source, "pipeline": list(pipeline), **fields}
-
-
-@pytest.fixture
-def folder(tmp_path):
-    """Makes a folder hold these views and no others."""
-
-    def fill(*views):
-        for old in tmp_path.glob("*.json"):
-            old.unlink()
-        for each in views:
-            (tmp_path / f"{each['_id']}.json").write_text(json.dumps(each))
-        return tmp_path
-
-    return fill
 
 
 async def declared(db):

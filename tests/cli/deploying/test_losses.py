@@ -192,13 +192,15 @@ async def test_declaring_such_an_edit_needs_force_too(harness, db, orders):
     assert (await harness.views.definition("view"))["source"] == "order"
 
 
-async def test_a_new_input_is_declared_before_the_view_that_is_to_read_it(cli, db, orders, file):
+async def test_a_new_input_is_declared_at_one_time_with_the_view_that_is_to_read_it(cli, db, orders, file):
     views = [
         {"_id": name, "source": source, "pipeline": []} for name, source in ("cb", "ba", ("a", "orders"))
     ]
     async with await db[VIEWS].watch() as events:
         assert (await cli("apply", file(*views))).status == 0
-        assert [(await anext(events))["documentKey"]["_id"] for _ in views] == ["a", "b", "c"]
+        seen = [await anext(events) for _ in views]
+    assert {event["documentKey"]["_id"] for event in seen} == {"a", "b", "c"}
+    assert len({event["clusterTime"] for event in seen}) == 1
 
 
 @pytest.mark.parametrize("field", [{"partition_field": "tenant"}, {"unpartitioned": ["rates"]}])
