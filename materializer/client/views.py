@@ -22,17 +22,18 @@ from materializer.client.failures import read_failures, skipped_at
 from materializer.client.missing import refuse_emptying
 from materializer.client.overlay import InputUnsettled
 from materializer.client.reports import Report, read_report, read_reports, statuses_of, unknown
-from materializer.client.snapshots import snapshot_of
+from materializer.client.snapshots import documents_at, snapshot_of
 from materializer.client.verify import Partitions, Verification, compare
 from materializer.client.view_storage import check_partition, read_record, rows_filter
 from materializer.client.waiting import Outcome, Patience, Until, Waiter
 from materializer.plan import Facts, Plan, PlanFallbacks, Setting, make_plan
 from materializer.records import LEASES, TARGETS, VIEWS
+from materializer.records.leases import with_time_of
 from materializer.records.migrations import current_lease, fallbacks_in
 from materializer.views.definition import Definition, refuse_if_too_large
 from materializer.views.failure import Failure
 from materializer.views.status import Status
-from storage.log import log_id
+from storage.log import LOGS, log_id
 from storage.server.bound_sessions import unbound_read, unbound_write
 from storage.server.driver import Database, Document, bookkeeping, pause, resolved
 from storage.server.faults import Fault, fault_of
@@ -176,6 +177,9 @@ class Views:
             report = await read_report(self._db, name)
             found, stored_at = await snapshot_of(self._db, LEASES, {"_id": name})
             checkpoint = current_lease(found[0])["checkpoint"] if found else {}
+            if mark_id := checkpoint.get("mark_id"):
+                marks = await documents_at(self._db, LOGS, {"_id": mark_id}, stored_at)
+                checkpoint = with_time_of(next(iter(marks), None), checkpoint)
             if report.is_current and (time := checkpoint.get("time")) and not checkpoint["torn"]:
                 break
             await patience.pause(name, report)

@@ -216,19 +216,22 @@ class Committer:
         self, changes: Sequence[Change], state: ViewState, rows: RowWrites, transact: Transact
     ) -> None:
         stored = self._to_store(state, self.target.row_count + self.target.growth(changes))
-        along = [self.lease.fence(stored), *self.write_set.tables.writes()]
+        by_mark = self.lease.is_told_by_the_mark(stored)
+        along = [self.lease.check() if by_mark else self.lease.fence(stored), *self.write_set.tables.writes()]
         as_of = state.time if state.is_whole else None
         await self.target.write(
-            Commit(changes, along, as_of, not state.is_whole, transact, self.turn.commit, rows.stopped)
+            Commit(changes, along, as_of, as_of is None, transact, self.turn.commit, rows.stopped, by_mark)
         )
-        self._committed(stored)
+        self._committed(stored, is_stored=not by_mark)
 
     def _to_store(self, state: ViewState, rows: int) -> Document:
         state.epoch, state.rows = self.target.epoch, rows
+        # `verify` finds when a followed view was right by its lease, and a group can clear a mark's time.
+        state.mark_id = None if self.turn.is_tied else self.target.mark_id
         return state.document()
 
-    def _committed(self, stored: Document | None) -> None:
+    def _committed(self, stored: Document | None, *, is_stored: bool = True) -> None:
         if stored is not None:
-            self.lease.committed(stored)
+            self.lease.committed(stored, is_stored=is_stored)
         self.write_set.tables.clear()
         self.limits.committed()

@@ -24,6 +24,10 @@ class Turn(Protocol):
     def transactions(self) -> Transactions: ...
 
     @property
+    def is_tied(self) -> bool:
+        """Whether the view follows another, is followed, or is `together` with any."""
+
+    @property
     def share(self) -> Share | None: ...
 
     async def commit(self, writes: Sequence[Write]) -> None:

@@ -137,6 +137,8 @@ class ViewState:
     # What the last commit left.
     epoch: str | None = None
     """The epoch of the target's change log."""
+    mark_id: str | None = None
+    """The `_id` of that log's mark, if later commits may leave their time only there."""
     rows: int = 0
     sizes: dict[str, int] = field(default_factory=dict)
     """The bytes of each table's documents."""

@@ -4,24 +4,34 @@ A lease names its holder, and lasts as long as that daemon's heartbeat. Each cla
 raises its *term*; each commit raises its *run* number, in the commit's own transaction and on
 condition of the term, the definition and the run number. So safety never rests on a clock: a daemon
 that wrongly thinks that it holds a view commits nothing, and a commit cannot be applied twice.
+
+Most commits change nothing in the checkpoint but its time, which they also write to the change log's *mark*
+as `as_of`. Those only check the lease. So a claim also writes the mark, which ends or outlasts any such
+commit that is still open, and takes the later of the two times.
 """
 
 import asyncio
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from bson import Int64, Timestamp
 from pymongo.errors import DuplicateKeyError
 
 from materializer.records import DAEMONS, LEASES
-from materializer.records.heartbeats import ALIVE, end_sessions, time_by_heartbeat
+from materializer.records.heartbeats import ALIVE, end_sessions, end_sessions_of_the_dead, time_by_heartbeat
 from materializer.records.migrations import LEASE_FORMAT, current_lease, delete_shared_groups
 from materializer.tasks import first_of
 from storage.errors import Overtaken
+from storage.log import LOGS
 from storage.server.driver import Database, Document, aggregate, bookkeeping
 from storage.server.statements import Write
 
 _BLOCKED_AFTER = 2.0
+_TIMES = frozenset(["time", "noted", "before", "right_at"])
+"""The fields of a checkpoint with nothing dirty that follow from its time."""
+
+T = TypeVar("T")
 
 
 class LeaseLost(Overtaken):
@@ -36,7 +46,9 @@ class Lease:
     definition: str
     run: int
     checkpoint: Document
-    """The engine's checkpoint, as the last commit stored it. It is empty before the first."""
+    """The engine's checkpoint, as the last commit left it. It is empty before the first."""
+    stored: Document
+    """The same as the lease's document has it, perhaps with earlier times."""
     revoked: bool = False
     """Set by the lease's own holder, to keep a step in progress from committing."""
 
@@ -76,19 +88,34 @@ class Lease:
         """
         if self.revoked:
             raise self._lost
-        old, fields = self.checkpoint, {"checkpoint": checkpoint}
+        old, fields = self.stored, {"checkpoint": checkpoint}
         if old.keys() == checkpoint.keys():
             fields = {f"checkpoint.{name}": value for name, value in checkpoint.items() if value != old[name]}
         change = {"$set": {"run": self.run + 1, **fields}}
         return Write.update(LEASES, [(self._held, change)], or_else=self._lost)
 
+    def is_told_by_the_mark(self, checkpoint: Document) -> bool:
+        """Whether a checkpoint differs from the last only by a later time, which its mark will have."""
+        last = self.checkpoint
+        if not checkpoint["mark_id"] or checkpoint["torn"] or last.keys() != checkpoint.keys():
+            return False
+        is_same = all(value == last[name] for name, value in checkpoint.items() if name not in _TIMES)
+        return is_same and checkpoint["time"] > last["time"]
+
+    def check(self) -> Write:
+        """In place of `fence`, for a checkpoint that the mark tells. It changes nothing."""
+        if self.revoked:
+            raise self._lost
+        return Write.update(LEASES, [(self._held, {"$set": {"term": self.term}})], or_else=self._lost)
+
     def signature(self) -> Write:
         """The write that marks a transaction as the holder's own, if it stores no checkpoint."""
         return Write.update(LEASES, [(self._held, {"$inc": {"signed": 1}})], or_else=self._lost)
 
-    def committed(self, checkpoint: Document) -> None:
-        self.run += 1
+    def committed(self, checkpoint: Document, *, is_stored: bool = True) -> None:
         self.checkpoint = checkpoint
+        if is_stored:
+            self.run, self.stored = self.run + 1, checkpoint
 
     async def confirm(self) -> None:
         if await self._leases.find_one(self._held, {"_id": 1}) is None:
@@ -120,6 +147,8 @@ async def release(db: Database, view: str, daemon: str, lease: Lease | None, tim
     """`time` is a cut at which the rows were still right. With no `lease`, undoes an unanswered claim."""
     held: Document = {"_id": view, "holder": daemon}
     change: Document = {"$set": {"holder": None}, "$inc": {"term": 1}}
+    if lease is not None:  # a successor could not tell whose open transaction is in its way
+        await _write_mark(db, lease.checkpoint, daemon)
     if lease is not None and time is not None:
         later = {**change, "$max": {"checkpoint.time": time}}
         if await _update(db, {**held, "term": lease.term}, later):
@@ -161,20 +190,61 @@ async def claim(
         return None
     if shared_groups:
         await delete_shared_groups(db, view, shared_groups)
-    return Lease(db, view, term, definition, old["run"], checkpoint)
+    latest = with_time_of(await _write_mark(db, checkpoint, daemon), checkpoint)
+    return Lease(db, view, term, definition, old["run"], latest, checkpoint)
+
+
+def with_time_of(mark: Document | None, checkpoint: Document) -> Document:
+    """A stored checkpoint with the time of its last commit, given the mark that it names."""
+    if mark is None or checkpoint["torn"] or mark["epoch"] != checkpoint["epoch"] or not mark["as_of"]:
+        return checkpoint
+    return {**checkpoint, "time": max(checkpoint["time"], mark["as_of"])}
+
+
+async def _write_mark(db: Database, checkpoint: Document, daemon: str) -> Document | None:
+    """Give the mark that may have a later time than the checkpoint, once no open commit can change it."""
+    if not checkpoint.get("mark_id"):
+        return None
+
+    async def unblock() -> None:
+        await _end_sessions_of(db, daemon)
+        await end_sessions_of_the_dead(db)
+
+    which, change = {"_id": checkpoint["mark_id"]}, {"$inc": {"claims": 1}}
+    mark: Document | None = await _despite_open_transactions(
+        bookkeeping(db, LOGS).find_one_and_update(which, change), unblock
+    )
+    return mark
 
 
 async def _update(db: Database, which: Document, change: Document, *, upsert: bool = False) -> bool:
-    """Whether a lease matched. There is no time limit, because a slow server might never meet one."""
-    update = asyncio.ensure_future(bookkeeping(db, LEASES).update_one(which, change, upsert=upsert))
-    await first_of(update, _unblock(db, which))
-    return bool(update.result().matched_count)
+    """Whether a lease matched."""
+    leases = bookkeeping(db, LEASES)
+
+    async def unblock() -> None:
+        if lease := await leases.find_one(which):
+            await _end_sessions_of(db, lease["holder"])
+
+    result = await _despite_open_transactions(leases.update_one(which, change, upsert=upsert), unblock)
+    return bool(result.matched_count)
 
 
-async def _unblock(db: Database, which: Document) -> None:
-    """A write that stays unapplied is waiting for a transaction that the holder could not abort."""
-    while True:
-        await asyncio.sleep(_BLOCKED_AFTER)
-        lease = await bookkeeping(db, LEASES).find_one(which)
-        if lease and (heartbeat := await bookkeeping(db, DAEMONS).find_one({"_id": lease["holder"]})):
-            await end_sessions(db, heartbeat)
+async def _despite_open_transactions(write: Awaitable[T], unblock: Callable[[], Awaitable[None]]) -> T:
+    """A write that stays unapplied is waiting for a transaction that its daemon could not abort.
+
+    There is no time limit, because a slow server might never meet one.
+    """
+
+    async def keep_unblocking() -> None:
+        while True:
+            await asyncio.sleep(_BLOCKED_AFTER)
+            await unblock()
+
+    started = asyncio.ensure_future(write)
+    await first_of(started, keep_unblocking())
+    return started.result()
+
+
+async def _end_sessions_of(db: Database, daemon: str) -> None:
+    if heartbeat := await bookkeeping(db, DAEMONS).find_one({"_id": daemon}):
+        await end_sessions(db, heartbeat)

@@ -44,6 +44,8 @@ class Commit:
     """Sends any other that the target needs before it."""
     stopped: Collection[str] = ()
     """The prefixes of the partitions that get no new `as_of`."""
+    is_first_at_its_time: bool = False
+    """Whether it has to fail if the mark has its `as_of` already, as nothing else keeps it from repeating."""
 
 
 class Target(ABC):
@@ -56,6 +58,8 @@ class Target(ABC):
 
     own_uuid: str | None = None
     """The UUID of the collection, if a view made it. Only such a one may be replaced by a filled one."""
+    mark_id: str | None = None
+    """The `_id` of the one document in which each commit leaves its `as_of`, if there is one."""
     holds_old_rows = False
     """Whether a step in batches is written among the rows that it replaces."""
     needs_new_numbers = False

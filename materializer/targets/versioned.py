@@ -43,6 +43,7 @@ class VersionedTarget(Target):
             max_tombstones=placement.max_tombstones,
             write_lease=placement.write_lease,
         )
+        self.mark_id = self._log.mark_id
         await self._own()
 
     async def restore_own_indexes(self) -> None:
@@ -77,6 +78,7 @@ class VersionedTarget(Target):
             one.transact,
             along=one.along,
             replace=self.replaces_in_place,
+            once=one.is_first_at_its_time,
         )
         self._left = Census(rows, tally + tally_of(one.changes, self._head["counter"]))
         self.finished, self.row_count = not one.unfinished, rows

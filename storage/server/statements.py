@@ -44,6 +44,8 @@ class Write:
     items: Sequence[Mapping[str, Any]]
     or_else: Exception | None = None
     must_miss: bool = False
+    lean: "Write | None" = None
+    """A smaller write with the same effect, which lacks only what would save readers a round trip."""
 
     @classmethod
     def insert(cls, collection: str, documents: Sequence[Mapping[str, Any]]) -> "Write":

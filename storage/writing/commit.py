@@ -1,5 +1,6 @@
 """Committing changes to a log: those of a view, and those of an application."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -78,19 +79,21 @@ async def commit_as_owner(
     *,
     along: Sequence[Write] = (),
     replace: bool = True,
+    once: bool = False,
 ) -> Document:
-    """As `commit`, for a view. `head` is as the view's last commit left it."""
+    """As `commit`, for a view. `head` is as the view's last commit left it.
+
+    With `once`, it fails if the log already has the mark's `as_of`.
+    """
+    # The mark comes first: it tells a change stream that the other writes are not raw ones.
     if not changes:
-        await transact([*along, *_mark_writes(log, head, mark, None)])
+        await transact([_mark_write(log, head, mark, once=once), *along])
         return head
     moved, move = moving(head, len(changes), _buried(changes))
     left = mark._replace(tally=mark.tally + tally_of(changes, moved["counter"]))
-    # The mark comes before the rows: it tells a change stream that they are not raw writes.
-    logged = [
-        *_mark_writes(log, moved, left, moved["counter"], _notice(head, left, changes)),
-        Write.update(LOGS, [move], or_else=_lost(log)),
-    ]
-    await transact([*along, *logged, *_numbered_writes(log, moved, changes, replace=replace)])
+    marking = _mark_write(log, moved, left, moved["counter"], _notice(head, left, changes), once=once)
+    counting = Write.update(LOGS, [move], or_else=_lost(log))
+    await transact([marking, *along, counting, *_numbered_writes(log, moved, changes, replace=replace)])
     return await _pruned(log, moved)
 
 
@@ -164,19 +167,24 @@ async def _pruned(log: Log, moved: Document) -> Document:
     return moved
 
 
-def _mark_writes(
-    log: Log, head: Document, mark: Mark, last: int | None, notice: Document | None = None
-) -> list[Write]:
+def _mark_write(
+    log: Log,
+    head: Document,
+    mark: Mark,
+    last: int | None = None,
+    notice: Document | None = None,
+    *,
+    once: bool,
+) -> Write:
     """A notice is removed as soon as it is set, so that only the oplog has a second copy of the rows."""
     fields = mark._asdict() if last is None else {**mark._asdict(), "last": Int64(last)}
-    mine = {"_id": log.mark_id, "owner": mark.owner, "epoch": head["epoch"]}
-    updates: list[tuple[Document, Document]] = [(mine, {"$set": fields})]
-    if notice is not None:
-        updates = [
-            (mine, {"$set": {**fields, NOTICE: notice}}),
-            ({"_id": log.mark_id}, {"$unset": {NOTICE: ""}}),
-        ]
-    return [Write.update(LOGS, updates, or_else=_lost(log))]
+    mine: Document = {"_id": log.mark_id, "owner": mark.owner, "epoch": head["epoch"]}
+    mine |= {"as_of": {"$ne": mark.as_of}} if once else {}
+    plain = Write.update(LOGS, [(mine, {"$set": fields})], or_else=_lost(log))
+    if notice is None:
+        return plain
+    updates = [(mine, {"$set": {**fields, NOTICE: notice}}), ({"_id": log.mark_id}, {"$unset": {NOTICE: ""}})]
+    return dataclasses.replace(Write.update(LOGS, updates, or_else=plain.or_else), lean=plain)
 
 
 def _notice(head: Document, mark: Mark, changes: Sequence[Change]) -> Document | None:

@@ -23,6 +23,8 @@ _PATIENCE, _TIMES_THE_FIRST = 0.025, 2
 """After an offer a round waits this many seconds for the next, or twice as long as the first one took."""
 _LAGS_FOR = 10.0
 _VIEWS_AT_ONCE = 50
+_VIEWS_WITH_NOTICES = 4
+"""A notice takes nearly half as much oplog as all else that a small step writes."""
 
 
 @dataclass(eq=False)
@@ -140,9 +142,12 @@ class Gathering:
     async def _send(self, sender: _Waiting) -> None:
         batch = sender.to_send
         turns = [each.offer.turn for each in batch]
+        writes = [write for each in batch for write in each.offer.writes]
+        if len(batch) > _VIEWS_WITH_NOTICES:
+            writes = [write.lean or write for write in writes]
         transactions = self._host.transactions([turn.seat.name for turn in turns])
         try:
-            time = await transactions.commit([write for each in batch for write in each.offer.writes])
+            time = await transactions.commit(writes)
         except Exception as error:
             if len(batch) == 1:
                 sender.tell(error)

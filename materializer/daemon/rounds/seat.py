@@ -102,7 +102,9 @@ class Seat:
 
     @property
     def is_tied(self) -> bool:
-        return len(self.all.ties.families.get(self.name, ())) > 1 or self.has_joined
+        return len(self.all.ties.families.get(self.name, ())) > 1 or bool(
+            self.spec.declared and self.spec.declared.together
+        )
 
     @property
     def has_joined(self) -> bool:

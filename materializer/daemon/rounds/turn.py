@@ -91,6 +91,10 @@ class Turn:
     _slot: AsyncExitStack = field(default_factory=AsyncExitStack)
 
     @property
+    def is_tied(self) -> bool:
+        return self.seat.is_tied
+
+    @property
     def has_arrived(self) -> bool:
         """Whether the view's rows for the cut are known, if only as an offer."""
         return self.is_done or self.offer is not None

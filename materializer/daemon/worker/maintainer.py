@@ -142,7 +142,7 @@ class ViewMaintainer:
 
     async def open(self, lease: Lease, catch_up: Callable[[Timestamp, Timestamp], Awaitable[None]]) -> Event:
         # Another daemon's cut may lie inside one of ours, and have had a document that ours did not.
-        if self._lease is None or lease.run != self._lease.run:
+        if self._lease is None or (lease.run, lease.time) != (self._lease.run, self._lease.time):
             self._since = None
         self._lease, self._engine, self.has_news, self._is_reindexed = lease, None, False, False
         return await self._attempt(self._open(lease, catch_up)) or Event.OPENED
