@@ -56,6 +56,36 @@ OTHER_OPERATORS = {
     "lately": ("rows", "orders", [{"$match": {"$expr": _LATELY}}, {"$project": {"amount": 1}}]),
     "rest": ("staged", "customers", [{"$sort": {"region": 1, "_id": 1}}, {"$skip": 3}]),
 }
+_OF_CUSTOMER = {"$lookup": {"from": "customers", "localField": "_id", "foreignField": "_id", "as": "by"}}
+_OF_EXTREMES = {"$lookup": {"from": "extremes", "localField": "_id", "foreignField": "_id", "as": "paid"}}
+_OF_ORDERS = {"$lookup": {"from": "orders", "localField": "_id", "foreignField": "customer", "as": "own"}}
+_BY_REGION = {"$group": {"_id": {"$first": "$by.region"}, "total": {"$sum": "$total"}}}
+_BY_PAID = {"$group": {"_id": "$paid", "total": {"$sum": "$amount"}}}
+# name: (source, pipeline, further fields)
+GRAPH = {
+    # A chain of three from `totals`, which joins an ordinary collection on the way.
+    "by_region": ("totals", [_OF_CUSTOMER, _BY_REGION], {}),
+    "best_region": ("by_region", [{"$sort": {"total": -1, "_id": 1}}, {"$limit": 1}], {}),
+    # A diamond: `totals`, `extremes` and the join all come from the orders.
+    "diamond": (
+        "totals",
+        [
+            _OF_EXTREMES,
+            _OF_ORDERS,
+            {"$project": {"high": {"$max": "$paid.high"}, "total": 1, "again": {"$sum": "$own.amount"}}},
+        ],
+        {},
+    ),
+    # A group in which one member reads another.
+    "parts": ("orders", [_BY_PAID], {"together": "dashboard"}),
+    "sum_of_parts": (
+        "parts",
+        [{"$group": {"_id": None, "total": {"$sum": "$total"}}}],
+        {"together": "dashboard"},
+    ),
+    "whole": ("orders", [{"$group": {"_id": None, "total": {"$sum": "$amount"}}}], {"together": "dashboard"}),
+}
+"""Views over views, some of which read those of `VIEWS`."""
 
 
 async def stock(db, random):
@@ -67,6 +97,14 @@ async def stock(db, random):
 async def declare_all(harness, views=VIEWS):
     """Gives a reader's copy of each view, by name."""
     return {name: await harness.declare(stages, name, source) for name, (_, source, stages) in views.items()}
+
+
+async def declare_graph(harness):
+    """Gives a reader's copy of each view of `GRAPH`, by name."""
+    return {
+        name: await harness.declare(stages, name, source, **fields)
+        for name, (source, stages, fields) in GRAPH.items()
+    }
 
 
 async def check_all(harness, copies):

@@ -16,6 +16,7 @@ from materializer.local import ShardedCluster
 from storage.server.faults import Fault, fault_of, is_transient
 from tests.fleet import shop
 from tests.fleet.shards import move, shard_the_shop, stalled_commits
+from tests.graphs.reading import assert_one_time
 from tests.support.failpoints import fail_command, forget_the_past
 from tests.support.harness import eventually
 from tests.support.oracle import Copy, aggregate, for_partition
@@ -43,6 +44,7 @@ class Soak:
         """`faults` tells how often each is to happen. After every 25th, all views must catch up."""
         await (shard_the_shop if self._is_sharded else shop.stock)(self._db, self._random)
         self.copies = await shop.declare_all(self._harness, shop.VIEWS | shop.OTHER_OPERATORS)
+        self.copies |= await shop.declare_graph(self._harness)
         await self._declare_options()
         self._fleet = [self._daemons.spawn(**_SETTINGS) for _ in range(3)]
         for daemon in self._fleet:
@@ -60,6 +62,7 @@ class Soak:
             )
             for copy in self.copies.values():
                 tasks.create_task(self._read(copy))
+            tasks.create_task(self._read_the_group())
             for number, fault in enumerate(order, 1):
                 await asyncio.sleep(self._random.uniform(0, 0.2))
                 await getattr(self, f"_{fault}")()
@@ -138,6 +141,18 @@ class Soak:
                     raise
                 copy.as_of = None  # it may not have been checked yet
             await asyncio.sleep(2)
+
+    async def _read_the_group(self):
+        members = [
+            Copy(self._db, c.view, checked=False) for c in self.copies.values() if "together" in c.view
+        ]
+        while not self._over:
+            try:
+                await assert_one_time(members)
+            except PyMongoError as error:
+                if not is_transient(error) and fault_of(error) is not Fault.SNAPSHOT_GONE:
+                    raise
+            await asyncio.sleep(0.5)
 
     async def _sigkill(self):
         await self._replace(signal.SIGKILL, -signal.SIGKILL)

@@ -3,7 +3,7 @@
 import asyncio
 
 from materializer import Materializer, Settings, Views
-from tests.support.oracle import Copy, aggregate, aggregate_raw, assert_same_rows, stored_rows
+from tests.support.oracle import ComposedOracle, Copy, aggregate, aggregate_raw, assert_same_rows, stored_rows
 
 PATIENCE = 30
 
@@ -12,6 +12,7 @@ class Harness:
     def __init__(self, uri, db):
         self.uri, self.db = uri, db
         self.views = Views(db)
+        self.oracle = ComposedOracle(db)
         self.daemons = []
 
     async def start(self, **options):
@@ -25,12 +26,14 @@ class Harness:
     async def stop(self):
         while self.daemons:
             await self.daemons.pop().close()
+        await self.oracle.clear()
 
     async def declare(self, pipeline, name="view", source="orders", spellings=False, **fields):
         """Declare a view, and give a reader's copy of it."""
         view = {"_id": name, "source": source, "pipeline": pipeline, **fields}
         await self.views.declare(view, force=True)
-        return Copy(self.db, view, spellings=spellings)
+        self.oracle.remember(view)
+        return Copy(self.db, view, spellings=spellings, oracle=self.oracle)
 
     async def check(self, copy):
         """Wait for the view; then the target and the copy must equal a fresh run. Gives the pages read."""

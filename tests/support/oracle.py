@@ -5,21 +5,23 @@ in docs/explanation/guarantees.md. A row is a decoded document or, where decodin
 bytes.
 """
 
+import asyncio
 import math
 from collections import Counter
 from decimal import Decimal
 
 import bson
 from bson import Decimal128
+from bson.raw_bson import RawBSONDocument
 
 from materializer import Views
 from materializer.pipeline.confine import confine
 from materializer.pipeline.stages import collections_in
-from materializer.records import TARGETS
-from storage import DocumentStorage
+from materializer.records import TARGETS, VIEWS
+from storage import DocumentStorage, default_row_key
 from storage.server.driver import RAW
 from storage.values import raw
-from storage.values.form import Form
+from storage.values.form import DEFAULT_PARTITION_FIELD, Form
 
 _BOOKKEEPING = {b"_key", b"_seq", b"_ord", b"_kid", b"_kpf", b"_json"}
 _TOLERANCE = 1e-9
@@ -33,20 +35,105 @@ async def aggregate(db, view, at=None):
 
 async def aggregate_raw(db, view, at=None):
     """As `aggregate`, with each row as the bytes that the server sent."""
-    options = {"readConcern": {"level": "snapshot", "atClusterTime": at}} if at else {}
-    if "collation" in view:
-        options["collation"] = view["collation"]
-    source = db.get_collection(view["source"], codec_options=RAW)
-    pipeline = with_now(view["pipeline"], at.as_datetime()) if at else view["pipeline"]
-    rows = [bytes(row.raw) async for row in await source.aggregate(pipeline, **options)]
-    if any(name in row for row in rows for name in _BOOKKEEPING) and await _reads_a_storage(db, view):
-        return [raw.joined(e for e in raw.elements(row) if e[0] not in _BOOKKEEPING) for row in rows]
-    return rows
+    return await _without_bookkeeping(db, view, await _run(db, _with_clock(view, at), **_snapshot(at)))
+
+
+class ComposedOracle:
+    """Gives a view's pipeline over what its inputs' pipelines give at one cluster time, at any depth.
+
+    A view that reads only ordinary collections runs where it is, at that time. Any other runs as written in
+    a scratch database, where each ordinary collection is a copy from that time, and each input's target
+    holds what this same rule gives for the input. An input that is paused or periodic is copied like an
+    ordinary collection. Inputs cannot have `key_fields`, `stamp`, `freeze` or skipped documents.
+    """
+
+    def __init__(self, db):
+        self.db, self._scratch = db, db.client[f"{db.name}_oracle"]
+        self.periodic = set()
+        """The names of the views that are right only as of their `refresh_every`, which the test knows."""
+        self._targets = {}
+        self._lock = asyncio.Lock()
+        self._moment, self._documents = None, {}
+        """A time with the definitions, and each collection's documents for them."""
+        self._in_scratch = {}
+
+    def remember(self, view):
+        """Only the targets of remembered views count as inputs, so other views cost no further command."""
+        self._targets[view["_id"]] = _target_of(view)
+
+    async def aggregate(self, view, at, views=None):
+        """The view's rows at a cluster time. `views` replaces the definitions that were stored then."""
+        if views is None:
+            views = await self._definitions(view, at)
+        followed = [each for each in views if not each.get("paused") and each["_id"] not in self.periodic]
+        if not _reads_any(view, followed):
+            return await aggregate(self.db, view, at)
+        async with self._lock:
+            if self._moment != (moment := (at, bson.encode({"views": followed}))):
+                self._moment, self._documents = moment, {}
+            rows = await self._rows(view, at, followed)
+        return [bson.decode(row, _lenient(self.db)) for row in rows]
+
+    async def clear(self):
+        """Drop the scratch database, if it has been used."""
+        async with self._lock:
+            if self._in_scratch:
+                self._in_scratch = {}
+                await self.db.client.drop_database(self._scratch)
+
+    async def _definitions(self, view, at):
+        others = {name: target for name, target in self._targets.items() if name != view["_id"]}
+        if not others or _reads(view).isdisjoint(others.values()):
+            return []
+        remembered = [{"$match": {"_id": {"$in": list(others)}}}]
+        return await (await self.db[VIEWS].aggregate(remembered, **_snapshot(at))).to_list()
+
+    async def _rows(self, view, at, views):
+        if not _reads_any(view, views):
+            return await aggregate_raw(self.db, view, at)
+        for name in sorted(_reads(view)):
+            await self._put(name, await self._documents_of(name, at, views))
+        return await _without_bookkeeping(self.db, view, await _run(self._scratch, _with_clock(view, at)))
+
+    async def _documents_of(self, collection, at, views):
+        if collection not in self._documents:
+            if writers := [view for view in views if _target_of(view) == collection]:
+                found = [row for view in writers for row in await self._as_stored(view, at, views)]
+            else:
+                found = await _run(self.db, {"source": collection, "pipeline": []}, **_snapshot(at))
+            self._documents[collection] = found
+        return self._documents[collection]
+
+    async def _as_stored(self, view, at, views):
+        """An input's rows, as "Stored form" in docs/reference/storage.md has them, but for their numbers."""
+        assert not view.keys() & {"key_fields", "stamp", "freeze"}, f"{view['_id']} cannot be composed"
+        if "partition" not in view and "partition_by" not in view:
+            return [_stored(row, Form()) for row in await self._rows(view, at, views)]
+        partitions = [view["partition"]] if "partition" in view else await self._partitions(view, at, views)
+        return [
+            _stored(row, Form(partition, _partition_field(view)))
+            for partition in partitions
+            for row in await self._rows(for_partition(view, partition), at, views)
+        ]
+
+    async def _partitions(self, view, at, views):
+        names = sorted(_reads(view) - set(view.get("unpartitioned", ())))
+        documents = [each for name in names for each in await self._documents_of(name, at, views)]
+        values = (raw.loosely(document).get(view["partition_by"]) for document in documents)
+        return list(dict.fromkeys(value for value in values if value is not None))
+
+    async def _put(self, collection, documents):
+        if self._in_scratch.get(collection) != documents:
+            self._in_scratch[collection] = None  # its content is unknown if a write fails
+            await self._scratch[collection].delete_many({})
+            if documents:
+                await self._scratch[collection].insert_many(map(RawBSONDocument, documents))
+            self._in_scratch[collection] = documents
 
 
 def for_partition(view, partition):
-    """A view with `partition_by`, as the oracle and the reader of one partition need it."""
-    form = Form(partition, view["partition_by"])
+    """A view with `partition_by` or `partition`, as the oracle and the reader of one partition need it."""
+    form = Form(partition, _partition_field(view))
     scope = form.scope_under_collation if "collation" in view else form.scope
     pipeline = confine(view["source"], view["pipeline"], scope, view.get("unpartitioned", ()))
     return {**view, "pipeline": pipeline, "partition": partition}
@@ -79,12 +166,16 @@ def assert_same_rows(actual, expected, *, spellings=False):
 
 
 class Copy:
-    """A reader's copy of a view. Whenever it is told `as_of`, it checks itself against the server."""
+    """A reader's copy of a view. Whenever it is told `as_of`, it checks itself against the server.
 
-    def __init__(self, db, view, *, limit=1000, checked=True, spellings=False):
+    With no `oracle` that remembers its inputs, it takes their targets for ordinary collections.
+    """
+
+    def __init__(self, db, view, *, limit=1000, checked=True, spellings=False, oracle=None):
+        self.oracle = oracle or ComposedOracle(db)
         self.db, self.view, self.limit, self.checked, self.spellings = db, view, limit, checked, spellings
         self.storage = DocumentStorage(
-            db, view.get("target", view["_id"]), partition=view.get("partition"), codec_options=_lenient(db)
+            db, _target_of(view), partition=view.get("partition"), codec_options=_lenient(db)
         )
         self.rows, self.version, self.as_of = {}, None, None
         self.resets = self.checks = self._last_seq = 0
@@ -110,7 +201,7 @@ class Copy:
             self.rows.pop(key, None)
         self.version, told, self.as_of = page.version, self.as_of, page.as_of
         if self.checked and page.as_of is not None and (page.as_of != told or numbers or page.reset):
-            expected = await aggregate(self.db, self.view, page.as_of)
+            expected = await self.oracle.aggregate(self.view, page.as_of)
             assert_same_rows(self.rows.values(), expected, spellings=self.spellings)
             self.checks += 1
 
@@ -123,6 +214,49 @@ def with_now(value, time, *, is_expression=True):
         inside = {"$match": False, "$expr": True}
         return {k: with_now(v, time, is_expression=inside.get(k, is_expression)) for k, v in value.items()}
     return time if is_expression and value == "$$NOW" else value
+
+
+def _with_clock(view, at):
+    return {**view, "pipeline": with_now(view["pipeline"], at.as_datetime())} if at else view
+
+
+def _snapshot(at):
+    return {"readConcern": {"level": "snapshot", "atClusterTime": at}} if at else {}
+
+
+async def _run(db, view, **options):
+    if "collation" in view:
+        options["collation"] = view["collation"]
+    source = db.get_collection(view["source"], codec_options=RAW)
+    return [bytes(row.raw) async for row in await source.aggregate(view["pipeline"], **options)]
+
+
+async def _without_bookkeeping(db, view, rows):
+    if any(name in row for row in rows for name in _BOOKKEEPING) and await _reads_a_storage(db, view):
+        return [raw.joined(e for e in raw.elements(row) if e[0] not in _BOOKKEEPING) for row in rows]
+    return rows
+
+
+def _target_of(view):
+    return view.get("target", view["_id"])
+
+
+def _reads(view):
+    return {view["source"], *collections_in(view["pipeline"])}
+
+
+def _reads_any(view, views):
+    return bool(views) and not _reads(view).isdisjoint(map(_target_of, views))
+
+
+def _partition_field(view):
+    return view.get("partition_by") or view.get("partition_field", DEFAULT_PARTITION_FIELD)
+
+
+def _stored(row, form):
+    identity = raw.wrap(raw.id_of(row) or raw.tagged(None))
+    key = default_row_key(raw.loosely(row).get("_id"))
+    return form.store_raw(key, form.stored_id_raw(key, identity), row)
 
 
 def _lenient(db):
