@@ -22,6 +22,7 @@ from benchmarks import (
     overhead,
     report,
     rig,
+    rounds,
     streams,
     tenants,
     workloads,
@@ -39,6 +40,7 @@ PARTS = [
     "fleet",
     "tenants",
     "streams",
+    "rounds",
     "large_build",
 ]
 QUICK = {
@@ -68,7 +70,12 @@ async def measure(
         "bad_data": bad_data.measure,
         "memory": memory.measure,
     }
-    with_own_data = {"fleet": fleet.measure, "tenants": tenants.measure, "streams": streams.measure}
+    with_own_data = {
+        "fleet": fleet.measure,
+        "tenants": tenants.measure,
+        "streams": streams.measure,
+        "rounds": rounds.measure,
+    }
     async with AsyncMongoClient(uri, w="majority") as client:
         for name in (name for name in with_own_data if name in parts):
             results[name] = await with_own_data[name](uri, client)

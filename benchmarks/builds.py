@@ -14,9 +14,11 @@ from storage.server.driver import Database, Document
 
 
 async def measure(uri: str, db: Database, size: int, names: Sequence[str]) -> Document:
-    plain, found = await _on_the_server(db, [{"$out": "rerun"}]), {}
-    await db.rerun.drop()
+    found = {}
     for name in names:
+        # Timed beside each workload, because a machine's speed drifts.
+        plain = await _on_the_server(db, [{"$out": "rerun"}])
+        await db.rerun.drop()
         found[name] = {
             "out_s": await _on_the_server(db, [*PIPELINES[name], {"$out": "rerun"}]),
             "plain_out_s": plain,

@@ -6,6 +6,7 @@ The daemon of the large build is killed on the way, and another finishes it.
 import asyncio
 import itertools
 import math
+import sys
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -28,6 +29,8 @@ _LEASE = "3s"
 _KILLED_AT = 0.4
 _BLOCK = 10_000
 """How many orders the loader makes from one array."""
+_CHECKED_AT_ONCE = 100_000
+"""How many customers one `aggregate` checks. Over all of them, its groups would spill to disk."""
 _YEAR_MS = 365 * 86_400_000
 
 
@@ -112,8 +115,18 @@ async def _build(uri: str, db: Database, size: int, *, kills: bool) -> Document:
         found = {"build_s": seconds, "writes_per_s": writes / seconds}
         found["catch_up_s"] = await rig.timed(Views(db).wait(_VIEW))
         found["peak_mb"] = max(peak, daemon.peak_megabytes)
-        await rig.check(db, _VIEW, PIPELINES[_VIEW])
+        print(f"{size:,} orders, with the rows not yet checked: {found | takeover}", file=sys.stderr)
+        await _check(db, customers=size // 4)
     return found | takeover
+
+
+async def _check(db: Database, customers: int) -> None:
+    """Check the rows by ranges of customers, and that there is no row outside them."""
+    for start in range(0, customers, _CHECKED_AT_ONCE):
+        within = {"$gte": start, "$lt": min(start + _CHECKED_AT_ONCE, customers)}
+        pipeline = [{"$match": {"customer": within}}, *PIPELINES[_VIEW]]
+        await rig.check(db, _VIEW, pipeline, rows={"_id": within})
+    assert await db[_VIEW].count_documents({}) == customers, f"{_VIEW} has rows of no customer"
 
 
 async def _takeover(db: Database, build: asyncio.Task[float]) -> Document:

@@ -12,6 +12,7 @@ def tables(results: Document) -> str:
         "load": _load,
         "builds": _builds,
         "large_build": _large_build,
+        "rounds": _rounds,
         **dict.fromkeys(("overhead", "bad_data", "memory"), _by_size),
         **dict.fromkeys(("fleet", "tenants", "streams"), _plain),
     }
@@ -125,6 +126,22 @@ def _large_build(runs: Document) -> str:
         if name not in compared
     ]
     return _table(rows)
+
+
+def _rounds(found: Document) -> str:
+    one, twenty, chain = found["one"], found["twenty"], found["chain"]
+    costs = [
+        {
+            "for each write": name,
+            "one view": one[name],
+            "twenty views": twenty[name],
+            "twenty / one": twenty[name] / one[name],
+        }
+        for name in one
+        if not isinstance(one[name], dict)
+    ]
+    others = {**found["busy"], **chain, "chain / one view": chain["chain_of_four_ms"] / chain["one_view_ms"]}
+    return f"{_table(costs)}\n\n{_plain(others)}"
 
 
 def _by_workload(by_size: Document, ratios: Document) -> str:

@@ -1,6 +1,7 @@
 """Child processes, timing, and the check that comes before any time counts."""
 
 import asyncio
+import ctypes
 import os
 import re
 import signal
@@ -22,7 +23,8 @@ from storage.values.form import BOOKKEEPING
 CACHE = "--wiredTigerCacheSizeGB=4"
 SAMPLES = 150
 _WARM_UP = 10
-_BETWEEN_WRITES = 0.02
+_BETWEEN_WRITES = 0.05
+"""Long enough for the daemon to treat each as a lone write."""
 _SORTED_FIELDS = {"$sortArray": {"input": {"$objectToArray": "$$ROOT"}, "sortBy": 1}}
 """`$merge` puts fields in another order."""
 
@@ -89,15 +91,25 @@ async def build(db: Database, name: str, pipeline: Sequence[Document], **fields:
     return await timed(declare_and_wait())
 
 
-async def check(db: Database, target: str, pipeline: Sequence[Document], source: str = "orders") -> None:
-    """Raise unless the collection holds exactly what `aggregate` gives, by a sum of hashes."""
+async def check(
+    db: Database,
+    target: str,
+    pipeline: Sequence[Document],
+    source: str = "orders",
+    *,
+    rows: Document | None = None,
+) -> None:
+    """Raise unless the collection holds exactly what `aggregate` gives, by a sum of hashes.
+
+    `rows` is a filter on the collection, for a pipeline that gives only those rows.
+    """
 
     async def fingerprint(collection: str, stages: Sequence[Document]) -> list[Document]:
         sums = {"rows": {"$sum": 1}, "sum": {"$sum": {"$toDecimal": {"$toHashedIndexKey": _SORTED_FIELDS}}}}
         return await (await db[collection].aggregate([*stages, {"$group": {"_id": None, **sums}}])).to_list()
 
     stored, fresh = (
-        await fingerprint(target, [{"$unset": list(BOOKKEEPING)}]),
+        await fingerprint(target, [{"$match": rows or {}}, {"$unset": list(BOOKKEEPING)}]),
         await fingerprint(source, pipeline),
     )
     if not fresh or stored != fresh:
@@ -105,7 +117,11 @@ async def check(db: Database, target: str, pipeline: Sequence[Document], source:
 
 
 async def latencies(
-    write: Callable[[], Awaitable[Any]], arrival: Callable[[], Awaitable[Any]], *, from_start: bool = False
+    write: Callable[[], Awaitable[Any]],
+    arrival: Callable[[], Awaitable[Any]],
+    *,
+    from_start: bool = False,
+    pause: float = _BETWEEN_WRITES,
 ) -> list[float]:
     """Seconds from each write's acknowledgement, or its start, until `arrival` returns."""
 
@@ -116,7 +132,7 @@ async def latencies(
     found = []
     for _ in range(_WARM_UP + SAMPLES):
         waiting = asyncio.create_task(arrived())
-        await asyncio.sleep(_BETWEEN_WRITES)
+        await asyncio.sleep(pause)
         began = time.perf_counter()
         await write()
         since = began if from_start else time.perf_counter()
@@ -131,7 +147,12 @@ async def end_of_log(storage: DocumentStorage) -> str:
 
 
 async def reader_latencies(
-    db: Database, target: str, write: Callable[[], Awaitable[Any]], partition: object = None
+    db: Database,
+    target: str,
+    write: Callable[[], Awaitable[Any]],
+    partition: object = None,
+    *,
+    pause: float = _BETWEEN_WRITES,
 ) -> list[float]:
     storage = DocumentStorage(db, target, partition=partition)
     async with aclosing(storage.follow(await end_of_log(storage))) as pages:
@@ -141,12 +162,20 @@ async def reader_latencies(
             while not (await anext(pages)).changed:
                 pass
 
-        return await latencies(write, changed_row)
+        return await latencies(write, changed_row, pause=pause)
 
 
 def processor_seconds(pid: int) -> float:
     user, system = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]
     return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
+
+
+def processor_nanoseconds(pid: int) -> int:
+    """Read a process's own clock of processor time, which also has the time of threads that have ended."""
+    clock = ctypes.c_int()
+    if code := ctypes.CDLL(None).clock_getcpuclockid(pid, ctypes.byref(clock)):
+        raise OSError(code, os.strerror(code))
+    return time.clock_gettime_ns(clock.value)
 
 
 def processor_ticks() -> tuple[int, int]:
