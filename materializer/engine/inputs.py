@@ -12,6 +12,7 @@ from typing import Any, Self
 
 from bson import Timestamp
 from pymongo.errors import OperationFailure
+from pymongo.read_concern import ReadConcern
 
 from materializer.operators.base.context import Overlay
 from materializer.operators.base.queries import Query, literal_documents
@@ -127,7 +128,8 @@ def overlay_of(writes: Iterable[Write], collection: str) -> Overlay:
 
 async def _first_write(db: Database, collection: str, after: Timestamp) -> Timestamp:
     start, only_time = Timestamp(after.time, after.inc + 1), [{"$project": {"clusterTime": 1}}]
-    async with await bookkeeping(db, collection).watch(only_time, start_at_operation_time=start) as events:
+    rows = bookkeeping(db, collection).with_options(read_concern=ReadConcern("majority"))
+    async with await rows.watch(only_time, start_at_operation_time=start) as events:
         time: Timestamp = (await events.next())["clusterTime"]
         return time
 

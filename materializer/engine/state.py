@@ -29,8 +29,6 @@ from storage.values.raw import Key
 
 _KEY_BYTES = 8 * 2**20
 """The state is part of the lease's document, which has to stay below 16 MB."""
-_CHANGED_IN_PLACE = ("sizes", "skipped", "stopped", "freezing")
-"""The lease compares each checkpoint with the last, so it must not share these with the state."""
 
 
 class Phase(StrEnum):
@@ -80,13 +78,11 @@ class Fill:
     """How many rows it has numbered."""
 
     def document(self) -> Document:
-        refused = [[each.after, each.through] for each in self.refused]
-        return {**vars(self), "uuids": dict(self.uuids), "refused": refused}
+        return {**vars(self), "refused": [[each.after, each.through] for each in self.refused]}
 
     @classmethod
     def of(cls, document: Document) -> Self:
-        refused = [KeyRange(*ends) for ends in document["refused"]]
-        return cls(**{**document, "uuids": dict(document["uuids"]), "refused": refused})
+        return cls(**{**document, "refused": [KeyRange(*ends) for ends in document["refused"]]})
 
 
 @dataclass
@@ -207,7 +203,6 @@ class ViewState:
     def document(self) -> Document:
         return {
             **vars(self),
-            **{name: dict(getattr(self, name)) for name in _CHANGED_IN_PLACE},
             "fallbacks": dict(vars(self.fallbacks)),
             "inputs": self.inputs.document(is_whole=self.is_whole),
             "dirty": [dirty.document() for dirty in self.dirty],
@@ -220,7 +215,6 @@ class ViewState:
     @classmethod
     def of(cls, document: Document) -> Self:
         typed: Document = {
-            **{name: dict(document[name]) for name in _CHANGED_IN_PLACE},
             "inputs": InputTimes.of(document["inputs"]),
             "fallbacks": PlanFallbacks(**document["fallbacks"]),
             "dirty": list(map(Dirty.of, document["dirty"])),

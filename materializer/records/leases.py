@@ -15,6 +15,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import bson
 from bson import Int64, Timestamp
 from pymongo.errors import DuplicateKeyError
 
@@ -24,7 +25,7 @@ from materializer.records.migrations import LEASE_FORMAT, current_lease, delete_
 from materializer.tasks import first_of
 from storage.errors import Overtaken
 from storage.log import LOGS
-from storage.server.driver import Database, Document, aggregate, bookkeeping
+from storage.server.driver import CODEC, Database, Document, aggregate, bookkeeping
 from storage.server.statements import Write
 
 _BLOCKED_AFTER = 2.0
@@ -48,7 +49,7 @@ class Lease:
     checkpoint: Document
     """The engine's checkpoint, as the last commit left it. It is empty before the first."""
     stored: Document
-    """The same as the lease's document has it, perhaps with earlier times."""
+    """The checkpoint in the lease's document, which may have earlier times."""
     revoked: bool = False
     """Set by the lease's own holder, to keep a step in progress from committing."""
 
@@ -96,11 +97,11 @@ class Lease:
 
     def is_told_by_the_mark(self, checkpoint: Document) -> bool:
         """Whether a checkpoint differs from the last only by a later time, which its mark will have."""
-        last = self.checkpoint
+        last = self.stored
         if not checkpoint["mark_id"] or checkpoint["torn"] or last.keys() != checkpoint.keys():
             return False
         is_same = all(value == last[name] for name, value in checkpoint.items() if name not in _TIMES)
-        return is_same and checkpoint["time"] > last["time"]
+        return is_same and checkpoint["time"] > self.checkpoint["time"]
 
     def check(self) -> Write:
         """In place of `fence`, for a checkpoint that the mark tells. It changes nothing."""
@@ -115,7 +116,7 @@ class Lease:
     def committed(self, checkpoint: Document, *, is_stored: bool = True) -> None:
         self.checkpoint = checkpoint
         if is_stored:
-            self.run, self.stored = self.run + 1, checkpoint
+            self.run, self.stored = self.run + 1, _copy_of(checkpoint)
 
     async def confirm(self) -> None:
         if await self._leases.find_one(self._held, {"_id": 1}) is None:
@@ -191,7 +192,7 @@ async def claim(
     if shared_groups:
         await delete_shared_groups(db, view, shared_groups)
     latest = with_time_of(await _write_mark(db, checkpoint, daemon), checkpoint)
-    return Lease(db, view, term, definition, old["run"], latest, checkpoint)
+    return Lease(db, view, term, definition, old["run"], latest, _copy_of(checkpoint))
 
 
 def with_time_of(mark: Document | None, checkpoint: Document) -> Document:
@@ -199,6 +200,11 @@ def with_time_of(mark: Document | None, checkpoint: Document) -> Document:
     if mark is None or checkpoint["torn"] or mark["epoch"] != checkpoint["epoch"] or not mark["as_of"]:
         return checkpoint
     return {**checkpoint, "time": max(checkpoint["time"], mark["as_of"])}
+
+
+def _copy_of(checkpoint: Document) -> Document:
+    """The engine changes the lists and counts of its state in place."""
+    return bson.decode(bson.encode(checkpoint), CODEC)
 
 
 async def _write_mark(db: Database, checkpoint: Document, daemon: str) -> Document | None:

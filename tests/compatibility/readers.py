@@ -2,7 +2,7 @@
 
 from tests.compatibility.shop import VIEWS
 from tests.support.harness import PATIENCE
-from tests.support.oracle import Copy, aggregate_raw, assert_same_rows, same, stored_rows
+from tests.support.oracle import ComposedOracle, Copy, aggregate_raw, assert_same_rows, same, stored_rows
 
 
 class Undisturbed(Copy):
@@ -20,7 +20,10 @@ class Undisturbed(Copy):
 
 
 def readers(db, kind=Undisturbed):
-    return {view["_id"]: kind(db, confined(view)) for view in VIEWS if "form" not in view}
+    oracle = ComposedOracle(db)
+    for view in VIEWS:
+        oracle.remember(view)
+    return {view["_id"]: kind(db, confined(view), oracle=oracle) for view in VIEWS if "form" not in view}
 
 
 def confined(view):

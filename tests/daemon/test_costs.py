@@ -32,7 +32,8 @@ async def test_commands_name_their_view_and_each_node_has_its_figures(harness, d
     of_daemon = [shared, *of_catalog, {"command.pipeline.0.$changeStream": {"$exists": True}}]
     of_daemon += [{"command.pipeline.1.$count": "found"}, {"command.connectionStatus": {"$exists": True}}]
     commands = [each["command"] async for each in db.system.profile.find({**sent, "$nor": of_daemon})]
-    assert {command.get("comment", str(command)) for command in commands} == {"top", "tenants", "notes"}
+    named = {name for command in commands for name in command.get("comment", str(command)).split(", ")}
+    assert named == {"top", "tenants", "notes"}
 
     status = await harness.views.wait("top", timeout=PATIENCE)
     assert [(node["title"], node["inputs"], node["documents"]) for node in status.nodes] == [

@@ -8,10 +8,8 @@ from unittest.mock import patch
 import pytest
 from pymongo.errors import AutoReconnect
 
-from materializer.engine import committer
 from materializer.records import LEASES
 from storage.server.transaction import transact
-from storage.writing import commit
 from tests.daemon.samples import delivered
 from tests.engine import kinds
 from tests.support.harness import eventually, metric
@@ -24,19 +22,14 @@ async def cut_off_after(harness, transactions):
     """A daemon that commits so many transactions for each view. Gives the views that needed more."""
     begun, held, closing = Counter(), set(), asyncio.Event()
 
-    def rationed(module):
-        async def transact_or_hang(db, session, writes, backoff):
-            for name in (
-                each["q"]["_id"] for write in writes if write.collection == LEASES for each in write.items
-            ):
-                begun[name] += 1
-                if begun[name] > transactions:
-                    held.add(name)
-                    await closing.wait()
-                    raise AutoReconnect("The daemon is gone.")
-            await transact(db, session, writes, backoff)
-
-        return patch.object(module, "transact", transact_or_hang)
+    async def transact_or_hang(db, session, writes, backoff):
+        names = [each["q"]["_id"] for write in writes if write.collection == LEASES for each in write.items]
+        begun.update(names)
+        if any(begun[name] > transactions for name in names):
+            held.update(names)
+            await closing.wait()
+            raise AutoReconnect("The daemon is gone.")
+        await transact(db, session, writes, backoff)
 
     async def at_a_standstill():
         heartbeat = await delivered(harness.db)
@@ -45,7 +38,7 @@ async def cut_off_after(harness, transactions):
             entry["view"] for entry in heartbeat["behind"]
         }
 
-    with rationed(committer), rationed(commit):
+    with patch("materializer.engine.transactions.transact", transact_or_hang):
         await harness.start(**SETTINGS)
         try:
             await eventually(at_a_standstill)

@@ -45,12 +45,16 @@ async def test_slow_reruns_leave_a_place_for_a_quick_view(harness, orders, gates
 
 
 @pytest.mark.soak
-async def test_no_more_runs_than_concurrency_are_in_flight(harness, db, orders, gates):
-    copies = {name: await harness.declare(TOTALS, name) for name in "abcd"}
+async def test_no_more_rounds_than_concurrency_are_in_flight(harness, db, orders, gates):
+    for name in "abcd":
+        await db.create_collection(f"{name}_orders")
+    copies = {name: await harness.declare(TOTALS, name, f"{name}_orders") for name in "abcd"}
     daemon = await harness.start(concurrency=2)
     await check_all(harness, copies)
     gates.close(*copies)
-    await orders.delete_one({"_id": 4})
+    for name in copies:  # each write makes a round of its own
+        await db[f"{name}_orders"].insert_one({"amount": 1})
+        await heard(db, daemon)
     await gates.holding(2)
     await heard(db, daemon, times=2)
     assert len(gates.held) == 2

@@ -156,8 +156,8 @@ class Turn:
 
     async def withhold(self) -> None:
         self._raise_if_lost()
-        members = [each for each in self.seat.group if each and each is not self.seat]
-        if not members or self._has_withheld:
+        members = list(filter(None, self.seat.group))
+        if len(members) < 2 or self._has_withheld:
             return
         assert self.seat.lease is not None
         unfinished = {"$set": {"as_of": None, "unfinished": True}}

@@ -33,13 +33,16 @@ async def nothing_stray():
 
 
 async def test_runs_in_flight_commit_and_nothing_new_is_run_or_claimed(harness, db, orders, gates):
-    copies = {name: await harness.declare(TOTALS, name) for name in "ab"}
+    copies = {"a": await harness.declare(TOTALS, "a"), "b": await harness.declare(TOTALS, "b", "refunds")}
+    await db.create_collection("refunds")
     daemon = await harness.start(concurrency=1, close_timeout=600)
     await check_all(harness, copies)
     gates.close("a", "b")
     gates.runs.clear()
     await orders.delete_one({"_id": 4})
     await gates.holding()
+    await db.refunds.insert_one({"amount": 1})
+    await heard(db, daemon)
     (in_flight,) = gates.held
     expected = await aggregate(db, copies[in_flight].view)
     closing = asyncio.create_task(daemon.close())
