@@ -84,7 +84,7 @@ async def _serving(
     uri: str, db: Database, views: Document, *, chained: bool = False
 ) -> AsyncIterator[rig.Child]:
     """A daemon with these views over new orders. Afterwards their rows are checked against the orders."""
-    await db.orders.insert_many({"_id": n, "customer": n % 997, "amount": 0} for n in range(_ORDERS))
+    await db.orders.insert_many({"_id": n, "customer": n % 997, "amount": 1} for n in range(_ORDERS))
     source, above, from_orders = "orders", [], {}
     with rig.daemon(uri, db) as daemon:
         for name, pipeline in views.items():

@@ -53,7 +53,7 @@ class Settings(BaseSettings):
     default_queue: Text = "default"
     lease: Period = 10.0
     concurrency: Annotated[Size, Field(le=1000)] = 8
-    max_load: Annotated[float, Field(gt=0, le=1), NOT_A_FLAG] = 0.25
+    max_load: Annotated[float, Field(gt=0, le=1), NOT_A_FLAG] = 0.4
     rewatch: Duration = 1.0
     close_timeout: Duration = 5.0
 

@@ -14,12 +14,15 @@ _QUIET_PASSES = 3
 
 
 async def together(first: Awaitable[A], second: Awaitable[B]) -> tuple[A, B]:
-    """Unlike `gather`, a failure ends the other; unlike a `TaskGroup`, it is raised as itself."""
-    started = asyncio.ensure_future(first), asyncio.ensure_future(second)
+    """Run both side by side. A failure of the first ends the second, and either is raised as itself.
+
+    Only the second takes a task, which costs as much as a small read does.
+    """
+    started = asyncio.ensure_future(second)
     try:
-        return await asyncio.gather(*started)
+        return await first, await started
     except BaseException:
-        await cancel(started)
+        await cancel([started])
         raise
 
 

@@ -1,6 +1,6 @@
 """A step's reads: of the sources at its cut, and of the tables with its own writes. None of them commits."""
 
-from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
 from functools import partial
@@ -85,6 +85,10 @@ class StepContext:
     async def batches(self, query: Query, *, many: bool = False) -> Batches:
         if self.pending.count and self._misses_writes(query):
             raise RuntimeError("A query would read a table without the step's own writes to it.")
+        if query.collection is None and not (query.stages or query.later):
+            for chunk in in_chunks(list(query.documents), len):
+                yield chunk
+            return
         query = self.inputs.laid_over(query, is_collated=self.plan.collation is not None)
         first, *others = commands_for(query, self.time_of, splits=self.needs_two_collations(query))
         if query.collection is None and not query.stages:
@@ -104,10 +108,9 @@ class StepContext:
         found = self.pending.written(table, ids)
         name = self.collection_for(table.alias)
         collation = None if table.id_collation == SIMPLE else dict(table.id_collation)
-        with self.costs.waiting():
-            for chunk in in_chunks([id_ for id_ in ids if id_ not in found], len):
-                stored = await collect(self.find(name, Keys(chunk).on(table.id_field), len(chunk), collation))
-                found.update((id_of(table.content(each)), each) for each in stored)
+        for chunk in in_chunks([id_ for id_ in ids if id_ not in found], len):
+            stored = await collect(self.find(name, Keys(chunk).on(table.id_field), len(chunk), collation))
+            found.update((id_of(table.content(each)), each) for each in stored)
         found |= self.pending.written(table, found) if collation else {}
         return {id_: document for id_, document in found.items() if document}
 
@@ -117,8 +120,8 @@ class StepContext:
         """The present documents of a table or of the target that match, of which about `expected` do."""
         alone = partial(find_raw, self.tables.db, collection, query, expected, collation)
         if self.share is None or collation or expected > MANY:
-            return alone()
-        return _or_else(partial(self.share, collection, [{"$match": query}], None), alone)
+            return self.costs.timed(alone())
+        return self._shared_or_alone(collection, [{"$match": query}], None, alone)
 
     async def count(self, collection: str, scope: Mapping[str, Any], at_most: int) -> int:
         documents = self.tables.db[self.collection_for(collection)]
@@ -189,7 +192,20 @@ class StepContext:
         alone = partial(snapshot.batches, name, prepared, collation, many=many)
         if self.share is None or many or collation or self.horizon:
             return self.costs.timed(alone())
-        return self.costs.timed(_or_else(partial(self.share, name, prepared, time), alone))
+        return self._shared_or_alone(name, prepared, time, alone)
+
+    async def _shared_or_alone(
+        self, collection: str | None, stages: Pipeline, time: Timestamp | None, alone: Callable[[], Batches]
+    ) -> Batches:
+        assert self.share is not None
+        with self.costs.waiting():
+            found = await self.share(collection, stages, time)
+        if found is None:
+            async with aclosing(self.costs.timed(alone())) as batches:
+                async for batch in batches:
+                    yield batch
+        elif found:
+            yield found
 
     def _snapshot_for(self, collection: str | None, stages: Pipeline) -> Timestamp | None:
         """The time at which one command reads. None is the present, for tables."""
@@ -239,17 +255,6 @@ def chunks_of(selection: Selection) -> Iterable[Selection]:
 
 def _named_by(query: Query) -> set[str]:
     return {*collections_in(query.stages), *filter(None, [query.collection])}
-
-
-async def _or_else(
-    shared: Callable[[], Awaitable[list[Encoded] | None]], alone: Callable[[], Batches]
-) -> Batches:
-    if (found := await shared()) is None:
-        async with aclosing(alone()) as batches:
-            async for batch in batches:
-                yield batch
-    elif found:
-        yield found
 
 
 async def _given(documents: list[Encoded]) -> Batches:

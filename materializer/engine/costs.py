@@ -3,8 +3,7 @@
 import math
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterator
-from contextlib import aclosing, contextmanager
+from contextlib import aclosing
 
 from materializer.feed.snapshots import Batches
 from materializer.views.status import LOAD_SECONDS
@@ -24,15 +23,13 @@ class Costs:
         """Seconds of waiting in each second, averaged over the recent past."""
         return self._load * math.exp((self._at - time.monotonic()) / LOAD_SECONDS)
 
-    @contextmanager
-    def waiting(self) -> Iterator[None]:
-        began = time.monotonic()
-        try:
-            yield
-        finally:
-            now = time.monotonic()
-            self.seconds[self.node] += now - began
-            self._load, self._at = self.load + (now - began) / LOAD_SECONDS, now
+    def waiting(self) -> "_Waiting":
+        """A block whose time counts as spent on the present node."""
+        return _Waiting(self)
+
+    def add(self, seconds: float, now: float) -> None:
+        self.seconds[self.node] += seconds
+        self._load, self._at = self.load + seconds / LOAD_SECONDS, now
 
     async def timed(self, batches: Batches) -> Batches:
         async with aclosing(batches):
@@ -42,3 +39,17 @@ class Costs:
                 if batch is None:
                     return
                 yield batch
+
+
+class _Waiting:
+    """A class, since a step enters many of these and `contextmanager` is several times slower."""
+
+    def __init__(self, costs: Costs) -> None:
+        self._costs = costs
+
+    def __enter__(self) -> None:
+        self._began = time.monotonic()
+
+    def __exit__(self, *exc_info: object) -> None:
+        now = time.monotonic()
+        self._costs.add(now - self._began, now)

@@ -86,13 +86,20 @@ class EdgePropagator:
                 *(collect(at.output(self.head, [chunk], stages)) for at in (then, self.context))
             )
 
-        async with aclosing(ahead(await read(chunk) for chunk in chunks_of(keys))) as answers:
-            async for left, came in answers:
+        async def absorb(left: list[Encoded], came: list[Encoded]) -> None:
+            if not set(left).isdisjoint(came):
                 same = Counter(left) & Counter(came)
-                await self._absorb(
-                    *(self._counted((Counter(side) - same).elements()) for side in (left, came))
-                )
-                self._refuse_if_too_large(len(keys.keys))
+                left, came = (list((Counter(side) - same).elements()) for side in (left, came))
+            await self._absorb(self._counted(left), self._counted(came))
+            self._refuse_if_too_large(len(keys.keys))
+
+        chunks = list(chunks_of(keys))
+        if len(chunks) == 1:
+            return await absorb(*await read(chunks[0]))
+        async with aclosing(ahead(await read(chunk) for chunk in chunks)) as answers:
+            async for answer in answers:
+                await absorb(*answer)
+        return None
 
     async def add_range(self, selection: KeyRange, size: int) -> None:
         """Give an inlet with no table the output of keys that had none before."""

@@ -86,8 +86,10 @@ class PendingWrites:
         for alias in sorted(self._relied_on | set(filter(self.has_changed, self._puts))):
             name = self._tables.name_of(alias)
             gone, changed, new = self._by_kind(alias)
+            # Any statement that must find its document tells that the table is still there.
+            updates = changed if changed or gone else [(SENTINEL, {"$set": {"format": FORMAT}})]
             writes += [
-                Write.update(name, [(SENTINEL, {"$set": {"format": FORMAT}}), *changed], or_else=dropped),
+                Write.update(name, updates, or_else=dropped),
                 Write.delete(name, gone, or_else=dropped),
                 Write.insert(name, new),
             ]

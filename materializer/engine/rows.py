@@ -46,9 +46,8 @@ class RowComparison:
         if is_empty:
             await self._evaluate(pieces)
         elif self._is_whole:
-            await together(
-                self._evaluate(pieces), self._show(target.scan(target.documents, many=target.row_count > 200))
-            )
+            stored = self._context.costs.timed(target.scan(target.documents, many=target.row_count > 200))
+            await together(self._evaluate(pieces), self._show(stored))
         elif isinstance(self._selection, Keys):
             stored = target.by_key(set(map(self._row_key, self._keys)), self._context.find)
             await together(self._evaluate(pieces), self._show(stored))
@@ -70,10 +69,10 @@ class RowComparison:
                     raise Replan(by_row_key=True)
                 self.diff.give(rows)
                 if looks_up:
-                    await self._show(self._target.by_key({row.key for row in named}))
+                    await self._show(self._target.by_key({row.key for row in named}, self._context.find))
 
     async def _show(self, stored: Batches) -> None:
-        async with aclosing(self._context.costs.timed(stored)) as batches:
+        async with aclosing(stored) as batches:
             async for batch in batches:
                 self.diff.show(batch)
 

@@ -4,23 +4,27 @@ The steps of a round run side by side, and ask at the same moment. Their reads o
 pipeline, in which each answer is marked with its place:
 
     [{$documents: []},
-     {$unionWith: {coll: "orders", pipeline: [..., {$limit: 201}, {$replaceWith: {of: 0, it: "$$ROOT"}}]}},
-     {$unionWith: {coll: "groups", pipeline: [..., {$limit: 201}, {$replaceWith: {of: 1, it: "$$ROOT"}}]}}]
+     {$unionWith: {coll: "orders", pipeline: [..., {$limit: 201}, {$replaceWith: {0: "$$ROOT"}}]}},
+     {$unionWith: {coll: "groups", pipeline: [..., {$limit: 201}, {$replaceWith: {1: "$$ROOT"}}]}}]
 
+Reads that start with the same filter, as those of changed documents do, share it through a `$facet`.
 Whatever is large, is slow or fails is read again by its own view, in a command of its own.
 """
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import TypeAlias
 
+import bson
 import structlog
 from bson import Timestamp
+from more_itertools import map_reduce
 from pymongo.errors import DocumentTooLarge, OperationFailure
 
 from materializer.feed.snapshots import MANY, Snapshot, collect
-from materializer.pipeline.stages import Pipeline, Stage
+from materializer.pipeline.stages import Pipeline, Stage, name_of
 from materializer.tasks import until_quiet
 from storage.server.driver import Database
 from storage.server.faults import message_of
@@ -32,6 +36,7 @@ log = structlog.get_logger()
 _IN_A_COMMAND = 50
 """Atlas's smallest clusters allow 50 stages in a pipeline."""
 _PATIENCE_MS = 250
+_ONE_FOR_ONE = frozenset(["$match", "$set", "$addFields", "$unset", "$project", "$replaceWith"])
 
 Share: TypeAlias = Callable[[str | None, Pipeline, Timestamp | None], Awaitable[list[Encoded] | None]]
 """`SharedReads.read` for one view."""
@@ -81,20 +86,37 @@ class SharedReads:
 
     async def _send(self, reads: Sequence[_Read], time: Timestamp | None) -> None:
         snapshot = Snapshot(self._db_for([each.view for each in reads]), time, {"maxTimeMS": _PATIENCE_MS})
-        pipeline = [{"$documents": []}, *(_part(place, each) for place, each in enumerate(reads))]
+        alike = map_reduce(enumerate(reads), lambda pair: _start_of(pair[1]) or pair[0])
+        pipeline = [{"$documents": []}, *map(_part, alike.values())]
         try:
             found = await collect(snapshot.batches(None, pipeline))
         except (OperationFailure, DocumentTooLarge) as error:
             log.debug("reading_apart", error=message_of(error))
             return
         answers: list[list[Encoded]] = [[] for _ in reads]
-        for place, document in map(raw.items, map(raw.embedded, found)):
-            answers[raw.integer(place)].append(raw.inner(document))
+        for name, value in chain.from_iterable(map(raw.elements, found)):
+            of_facet = raw.kind_of(value) == raw.ARRAY
+            answers[int(name)] += map(raw.inner, raw.items(value) if of_facet else [value])
         for each, documents in zip(reads, answers, strict=True):
             each.give(documents if len(documents) <= MANY else None)
 
 
-def _part(place: int, read: _Read) -> Stage:
-    numbered = {"$replaceWith": {"of": place, "it": "$$ROOT"}}
-    source = {"coll": read.collection} if read.collection else {}
-    return {"$unionWith": {**source, "pipeline": [*read.stages, {"$limit": MANY + 1}, numbered]}}
+def _start_of(read: _Read) -> tuple[str, bytes] | None:
+    """What is the same for reads that can go on from one filter, if this read can."""
+    if read.collection is None or len(read.stages) < 2 or name_of(read.stages[0]) != "$match":
+        return None
+    # A whole new document has its fields in one order, whatever else is read along with it.
+    is_plain = all(name_of(stage) in _ONE_FOR_ONE for stage in read.stages[1:])
+    is_new = name_of(read.stages[-1]) == "$replaceWith"
+    return (read.collection, bson.encode(read.stages[0])) if is_plain and is_new else None
+
+
+def _part(reads: Sequence[tuple[int, _Read]]) -> Stage:
+    """A stage that adds the answers of some reads, each under its place. They all have one first stage."""
+    (place, first), limit = reads[0], {"$limit": MANY + 1}
+    if len(reads) == 1:
+        stages = [*first.stages, limit, {"$replaceWith": {str(place): "$$ROOT"}}]
+    else:
+        branches = {str(place): [*read.stages[1:], limit] for place, read in reads}
+        stages = [first.stages[0], {"$facet": branches}]
+    return {"$unionWith": {**({"coll": first.collection} if first.collection else {}), "pipeline": stages}}

@@ -158,7 +158,7 @@ class ViewState:
     @property
     def next_to_run(self) -> int | None:
         """The node that a step would go on with, or None if that needs further changes first."""
-        first = next((index for index, dirty in enumerate(self.dirty) if dirty), None)
+        first = next((index for index, dirty in enumerate(self.dirty) if dirty.keys or dirty.ranges), None)
         if first is None and (self.phase is Phase.REMOVING or self.may_compare):
             first = len(self.dirty) - 1
         return first if first is not None and self.may_run(first) else None

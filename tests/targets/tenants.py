@@ -9,6 +9,7 @@ async def declare(harness, partition, pipeline, name=None, source="orders", targ
     view = {"_id": name or f"{target} of {partition!r}", "source": source, "pipeline": pipeline}
     view |= {"target": target, "partition": partition, **fields}
     await harness.views.declare(view)
+    harness.oracle.remember(view)
     return Copy(harness.db, view, checked=False)
 
 

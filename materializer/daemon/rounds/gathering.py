@@ -21,7 +21,6 @@ from storage.server.faults import calls_for_less
 
 _PATIENCE, _TIMES_THE_FIRST = 0.025, 2
 """After an offer a round waits this many seconds for the next, or twice as long as the first one took."""
-_LAGS_FOR = 10.0
 _VIEWS_AT_ONCE = 50
 _VIEWS_WITH_NOTICES = 4
 """A notice takes nearly half as much oplog as all else that a small step writes."""
@@ -102,7 +101,7 @@ class Gathering:
     def _lose_patience(self) -> None:
         for turn in list(self.awaited):
             if turn.may_begin:  # else it is waiting for the one that is slow
-                turn.seat.lags_until = self._host.clock.now() + _LAGS_FOR
+                turn.seat.was_late(self._host.clock.now())
             self._go_on_without(turn)
 
     def _next_batch(self) -> list[_Waiting]:

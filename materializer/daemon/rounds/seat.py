@@ -19,6 +19,8 @@ from storage.log import log_id
 if TYPE_CHECKING:
     from materializer.daemon.rounds.turn import Turn
 
+_LAGS_FOR = 10.0
+
 
 class Seats(Protocol):
     """All seats of a daemon."""
@@ -52,7 +54,8 @@ class Seat:
     is_slow: Callable[[], bool] = lambda: False
     """Whether its next step is likely to take long."""
     lags_until: float = -math.inf
-    """A round that has had to go on without it keeps others from waiting for it until then."""
+    """Until when rounds do not wait for it."""
+    _late_at: float = -math.inf
     has_failed: bool = False
     """Whether its last step ended in an error."""
     is_withheld: bool = False
@@ -128,6 +131,12 @@ class Seat:
     def is_current(self, cut: Timestamp) -> bool:
         """Whether its committed rows are right at the feed's cut."""
         return self.is_resting and cut.time < self.expiry
+
+    def was_late(self, now: float) -> None:
+        """Note that a round has gone on without it. Once may be a hiccup of the server or of the daemon."""
+        if now - self._late_at < 2 * _LAGS_FOR:
+            self.lags_until = now + _LAGS_FOR
+        self._late_at = now
 
     def give_up_turns(self, before: Timestamp | None = None) -> None:
         """Give up all its turns, or those that it has not begun and whose cut is earlier than a time."""
