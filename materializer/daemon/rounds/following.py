@@ -19,7 +19,7 @@ from storage.values.raw import Tagged
 INPUT_ERRORED = "input_errored"
 
 
-async def input_rows(turn: Turn, plan: Plan, feed: Cuts, *, rebuilds: bool) -> InputRows | None:
+async def input_rows(turn: Turn, plan: Plan, feed: Cuts, *, builds: bool) -> InputRows | None:
     """Wait until the followed views can be read, and the feed has told of all that their snapshots have.
 
     Gives None if no snapshot is right for the cut, so that the view needs another round.
@@ -27,7 +27,7 @@ async def input_rows(turn: Turn, plan: Plan, feed: Cuts, *, rebuilds: bool) -> I
     times, overlays = {}, {}
     for collection, turns in turn.inputs.items():
         offers = [each.offer for each in turns if each.offer and each.offer.rows.ids]
-        if offers and _can_lay_over(turn, plan, collection, offers, rebuilds=rebuilds):
+        if offers and _can_lay_over(turn, plan, collection, offers, builds=builds):
             turn.read_offers += offers
             overlays[collection] = _merged(turn.seat, plan, offers)
         else:
@@ -70,9 +70,7 @@ def held_partitions(seat: Seat, plan: Plan, inputs: Iterable[tuple[Seat, Set[str
     return frozenset(held)
 
 
-def _can_lay_over(
-    turn: Turn, plan: Plan, collection: str, offers: Sequence[Offer], *, rebuilds: bool
-) -> bool:
+def _can_lay_over(turn: Turn, plan: Plan, collection: str, offers: Sequence[Offer], *, builds: bool) -> bool:
     """Whether the step can read these offers, and so need not wait for their commit."""
     if collection not in plan.only_scanned or plan.needs_one_snapshot or not turn.seat.trusts_overlays:
         return False
@@ -81,7 +79,7 @@ def _can_lay_over(
     # A view that reads the past takes the snapshot of the commit for what it read, so no other may be in it.
     has_one_writer = len(turn.inputs[collection]) == 1
     is_small = sum(len(offer.rows.ids) for offer in offers) <= MANY
-    return is_small and not rebuilds and (has_one_writer or not plan.reads_the_past)
+    return is_small and not builds and (has_one_writer or not plan.reads_the_past)
 
 
 def _merged(seat: Seat, plan: Plan, offers: Sequence[Offer]) -> Overlay:

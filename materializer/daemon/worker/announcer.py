@@ -23,6 +23,14 @@ class Announcer:
         self._name = status.spec.name
         self._is_unreported = True
 
+    @property
+    def costs(self) -> Costs:
+        return self._status.costs
+
+    @property
+    def is_building(self) -> bool:
+        return self._status.building
+
     def opened(self, engine: Engine, *, rebuilds: bool) -> None:
         status = self._status
         if status.plan and status.plan.fallbacks != engine.plan.fallbacks:

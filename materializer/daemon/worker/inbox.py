@@ -4,7 +4,7 @@ Exactness rests on one rule: the engine's state holds at the view's time, and th
 that is in flight, has every change since. It may have more, which costs a read and alters nothing.
 """
 
-from collections.abc import Callable, Set
+from collections.abc import Set
 
 from bson import Timestamp
 
@@ -14,19 +14,27 @@ from materializer.daemon.rounds.seat import Seat
 from materializer.daemon.rounds.turn import Turn
 from materializer.engine import InputRows
 from materializer.feed.cuts import Cut
+from materializer.settings import Settings
 from storage.values.raw import Wrapped
 
 
 class Inbox:
     """Holds one view's backlog, and what a step has taken from it."""
 
-    def __init__(self, seat: Seat, max_ids: Callable[[], int]) -> None:
+    def __init__(self, seat: Seat, settings: Settings) -> None:
         self.backlog, self.in_flight = Backlog(), Backlog()
-        self._seat, self._max_ids = seat, max_ids
+        self._seat, self._settings = seat, settings
         self._heard: dict[str, Timestamp] = {}
         """The time of the last event of each followed view's target."""
         self._read_ahead: dict[str, tuple[Timestamp, Set[Wrapped]]] = {}
         """The rows of those targets that the last step read before they had committed, and when they did."""
+
+    @property
+    def max_ids(self) -> int:
+        """How many ids the backlog holds in memory."""
+        lease = self._seat.lease
+        is_in_a_pass = lease is None or lease.is_torn or self.in_flight.rebuild
+        return self._settings.max_ids_in_a_pass if is_in_a_pass else self._settings.max_pending_ids
 
     def unread(self, cut: Cut, collection: str, ids: set[Wrapped]) -> set[Wrapped]:
         """Those of a cut's changed ids that no step has read ahead of their events."""
@@ -38,7 +46,7 @@ class Inbox:
         return ids - known if time and latest <= time else ids
 
     def add(self, now: float, cut: Cut, collection: str, ids: set[Wrapped], rerun: Cause | None) -> None:
-        limit, booked = self._max_ids(), [turn for turn in self._seat.turns if not turn.has_begun]
+        limit, booked = self.max_ids, [turn for turn in self._seat.turns if not turn.has_begun]
         for turn in [turn for turn in booked if turn.later.size + len(ids) > limit]:
             turn.lose()  # only the backlog itself can keep so many ids, on disk
         for backlog in (self.backlog, *(turn.later for turn in booked if not turn.is_lost)):
@@ -60,7 +68,7 @@ class Inbox:
         for collection, time in inputs.times.items():
             if self._heard.get(collection, time) <= time:  # the step's snapshot of it has them all
                 turn.later.changed.pop(collection, None)
-        backlog.put_back(turn.later, self._max_ids())
+        backlog.put_back(turn.later, self.max_ids)
         return with_more
 
     def committed(self, turn: Turn, inputs: InputRows | None) -> None:
@@ -79,5 +87,5 @@ class Inbox:
 
     def put_back(self) -> None:
         """Take back the changes of a step that may not have committed."""
-        self.backlog.put_back(self.in_flight, self._max_ids())
+        self.backlog.put_back(self.in_flight, self.max_ids)
         self.in_flight, self._read_ahead = Backlog(), {}

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from typing import NamedTuple
 
 from bson import Timestamp
 
@@ -22,14 +23,22 @@ _LONGEST_SEARCH = 30.0
 """For how long a view may look for a cut at which its inputs can be read."""
 
 
+class Start(NamedTuple):
+    """A turn that can begin."""
+
+    turn: Turn
+    inputs: InputRows | None
+    """None for a step that goes on from an earlier claim's, whose state tells where to read them."""
+    held: frozenset[str] = frozenset()
+    """The partitions that are stopped in the followed views."""
+
+
 class TurnTaker:
     """Takes one view's turns, one after another."""
 
     def __init__(self, host: Host, seat: Seat, scheduler: Scheduler) -> None:
-        self.turn: Turn | None = None
-        """The turn of the last step, which the next goes on in if it stays at the cut."""
-        self.inputs: InputRows | None = None
-        self.held: frozenset[str] = frozenset()
+        self.begun: Start | None = None
+        """That of the last step, which the next goes on with if it stays at the cut."""
         self._host, self._seat, self._scheduler = host, seat, scheduler
         self._searching_since: float | None = None
 
@@ -56,19 +65,20 @@ class TurnTaker:
         stopped = ((each, engine.state.stopped.keys()) for each, engine in engines if engine and engine.state)
         return held_partitions(self._seat, plan, stopped)
 
-    def staying(self, cut: Timestamp) -> Turn:
-        """The turn for a step that goes on at the view's own cut."""
-        if self.turn is None or self.turn.is_done or self.turn.is_lost:
-            self.turn = self._scheduler.alone(self._seat, cut)
-        return self.turn
+    def staying(self, cut: Timestamp) -> Start:
+        """For a step that goes on at the view's own cut."""
+        last = self.begun
+        if last is None or last.turn.is_done or last.turn.is_lost:
+            last = self.begun = Start(self._scheduler.alone(self._seat, cut), last.inputs if last else None)
+        return last
 
     async def moving_on(
-        self, engine: Engine, latest: Callable[[], float], may_wait: Callable[[], bool], *, rebuilds: bool
-    ) -> Turn | None:
+        self, engine: Engine, latest: Callable[[], float], may_wait: Callable[[], bool], *, builds: bool
+    ) -> Start | None:
         """The turn for a step to a new cut, once its inputs can be read. None if there is none for now."""
         seat = self._seat
-        if self.turn is not None:
-            self.turn.lose()
+        if self.begun is not None:
+            self.begun.turn.lose()
         try:
             while may_wait() and not seat.turns:
                 self._scheduler.ask(seat, latest())
@@ -84,17 +94,17 @@ class TurnTaker:
             await self._woken()
         if turn.is_lost or not turn.may_begin:
             return None
-        return await self._with_inputs(turn, engine.plan, rebuilds=rebuilds)
+        return await self._with_inputs(turn, engine.plan, builds=builds)
 
     def leave(self) -> None:
         """Give up all turns, because the view cannot step."""
-        self._seat.engine, self.turn, self.inputs = None, None, None
+        self._seat.engine = self.begun = None
         self._seat.give_up_turns()
         self._scheduler.poke()
 
-    async def _with_inputs(self, turn: Turn, plan: Plan, *, rebuilds: bool) -> Turn | None:
+    async def _with_inputs(self, turn: Turn, plan: Plan, *, builds: bool) -> Start | None:
         try:
-            inputs = await input_rows(turn, plan, self._host.feed, rebuilds=rebuilds)
+            inputs = await input_rows(turn, plan, self._host.feed, builds=builds)
         except TurnLost:
             return None
         if inputs is None:
@@ -102,9 +112,8 @@ class TurnTaker:
             await self._search_on()
             return None
         stopped = ((each.seat, each.stopped) for turns in turn.inputs.values() for each in turns)
-        self.held = held_partitions(self._seat, plan, stopped)
-        self.turn, self.inputs, self._searching_since = turn, inputs, None
-        return turn
+        self._searching_since = None
+        return Start(turn, inputs, held_partitions(self._seat, plan, stopped))
 
     async def _search_on(self) -> None:
         now = self._host.clock.now()

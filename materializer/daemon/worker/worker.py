@@ -79,7 +79,7 @@ class Worker:
     def is_busy(self) -> bool:
         """Whether its status is about to change."""
         if self.phase is Phase.FAILED:
-            return bool(self.maintainer and self.maintainer.has_news)
+            return bool(self.maintainer and self.maintainer.agenda.has_news)
         return self.phase is not Phase.CURRENT
 
     def behind(self) -> Document | None:
@@ -99,7 +99,7 @@ class Worker:
 
     def receive(self, cut: Cut, collection: str, ids: set[Wrapped], rerun: Cause | None) -> None:
         assert self.maintainer is not None
-        if (ids := self.maintainer.unread(cut, collection, ids)) or rerun:
+        if (ids := self.maintainer.inbox.unread(cut, collection, ids)) or rerun:
             self._on(Event.CHANGED)
             self.maintainer.receive(cut, collection, ids, rerun)
 
@@ -167,7 +167,7 @@ class Worker:
         if Phase.CURRENT in (before, self.phase):
             for follower in seat.followers:
                 follower.rouse()
-        seat.engine = self.maintainer.engine if self.maintainer and self.phase in _OPEN else None
+        seat.engine = self.maintainer.agenda.engine if self.maintainer and self.phase in _OPEN else None
         if before is Phase.OPENING:
             seat.written_at = None
         self._scheduler.poke()
@@ -188,7 +188,7 @@ class Worker:
         while not self.is_stopping:
             self._wake.clear()
             if self.maintainer and self.phase not in _OPEN:
-                self.maintainer.leave_rounds()
+                self.maintainer.turns.leave()
             try:
                 await duties[self.phase]()
             except Exception as error:
@@ -201,7 +201,7 @@ class Worker:
 
     async def _claim(self) -> None:
         host = self._host
-        if self.maintainer and not await self._is_time(self.maintainer.not_before):
+        if self.maintainer and not await self._is_time(self.maintainer.agenda.schedule.not_before):
             return
         await host.feed.fresh_cut()
         self.seat.lease = None
