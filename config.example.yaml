@@ -19,8 +19,10 @@ queues: []
 default_queue: default
 # How long after its last heartbeat a daemon counts as dead, so that others take its views.
 lease: 10s
-# How many views can be updated at once, up to 1000. Slow ones get at most three quarters of these places.
+# How many rounds and slow steps can be at work at once, up to 1000. Slow ones get at most three quarters.
 concurrency: 8
+# Under steady writes, the share of the time in which rounds may be at work. With 1 the daemon never pauses.
+max_load: 0.4
 # How long a view pauses after three write conflicts in a row.
 rewatch: 1s
 # How long a clean stop may take. Steps that have not committed by then are left to the next daemon.

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable, Iterable, Mapping, Set
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import structlog
 from more_itertools import map_reduce
@@ -68,6 +69,14 @@ class Spec:
         )
 
 
+class _Made(NamedTuple):
+    """A view's spec, with what it was made from."""
+
+    alone: Spec
+    ties: object
+    spec: Spec
+
+
 class Registry:
     def __init__(
         self, db: Database, settings: Settings, place: Callable[[Definition], Placement], edition: Edition
@@ -84,8 +93,7 @@ class Registry:
         self._catalog = Catalog(db)
         self._alone: dict[str, Spec] = {}
         """Each view as it would be if there were no others."""
-        self._tied_from: dict[str, Spec] = {}
-        """What each of `specs` was made from."""
+        self._made: dict[str, _Made] = {}
 
     async def reload(self) -> None:
         self._catalog = Catalog(self._db)
@@ -156,28 +164,34 @@ class Registry:
         alone = self._alone
         storages = {name for spec in alone.values() for name, facts in spec.facts.items() if facts.is_storage}
         footprints = {name: self._footprint(spec, storages) for name, spec in alone.items()}
-        ties, specs = Ties(footprints), {}
+        ties, made = Ties(footprints), {}
         circles, refusals = cycles(ties.upstream), ties.refusals()
         in_lane = {ties.families[name] for name, spec in alone.items() if spec.has_partition}
         for name, spec in alone.items():
             problem = _in_cycle(circles[name]) if name in circles else self._unreadable(ties.upstream[name])
             problem = spec.problem or problem or refusals.get(name)
-            inputs = () if problem else ties.followed[name]
+            inputs = frozenset() if problem else ties.followed[name]
             follows = dict(map_reduce(inputs, lambda each: footprints[each].target, None, frozenset))
-            is_in_lane, old = ties.families[name] in in_lane, self.specs.get(name)
-            is_same = old and (old.follows, old.is_in_lane, str(old.problem)) == (
-                follows,
-                is_in_lane,
-                str(problem),
-            )
-            if old and is_same and self._tied_from[name] is spec:
-                specs[name] = old
-                continue
-            specs[name] = replace(spec, problem=problem, follows=follows, is_in_lane=is_in_lane)
-            if follows:
-                setting = replace(spec.plan.setting, followed=tuple(sorted(follows)))
-                specs[name] = await self._with_plan(specs[name], setting)
-        self.specs, self.ties, self._tied_from = specs, ties, dict(alone)
+            of_group = {footprints[each].target for each in inputs.intersection(ties.group_of(name))}
+            is_in_lane = ties.families[name] in in_lane
+            tied, old = (follows, of_group, is_in_lane, str(problem)), self._made.get(name)
+            if old is None or old.alone is not spec or old.ties != tied:
+                new = replace(spec, problem=problem, follows=follows, is_in_lane=is_in_lane)
+                old = _Made(spec, tied, await self._following(new, of_group) if follows else new)
+            made[name] = old
+        self.specs, self.ties, self._made = {name: each.spec for name, each in made.items()}, ties, made
+
+    async def _following(self, spec: Spec, of_group: Set[str]) -> Spec:
+        """Plan a view again for those that it follows. `of_group` has the targets of its own group."""
+        spec = await self._with_plan(spec, replace(spec.plan.setting, followed=tuple(sorted(spec.follows))))
+        unreadable = of_group if spec.plan.needs_one_snapshot else of_group - spec.plan.only_scanned
+        if spec.problem or not unreadable:
+            return spec
+        cause = (
+            f"It is together with the view that writes {min(unreadable)!r}, but one of its stages, such as "
+            "$geoNear or a $text search, can only read rows that have committed."
+        )
+        return replace(spec, problem=ViewError(cause, "Remove `together` from this view.", code="refused"))
 
     def _footprint(self, spec: Spec, storages: Set[str]) -> Footprint:
         declared = spec.declared

@@ -215,7 +215,7 @@ class ViewState:
     @classmethod
     def of(cls, document: Document) -> Self:
         typed: Document = {
-            "inputs": InputTimes.of(document["inputs"]),
+            "inputs": InputTimes.of(document["inputs"]) if "inputs" in document else InputTimes(),
             "fallbacks": PlanFallbacks(**document["fallbacks"]),
             "dirty": list(map(Dirty.of, document["dirty"])),
             "phase": Phase(document["phase"]),

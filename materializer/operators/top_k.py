@@ -53,7 +53,7 @@ def lower(draft: Draft, stages: Pipeline) -> int:
     ):
         return 0
     count = sum(filter(None, counts))
-    equal = _equal_fields(draft)
+    equal = None if draft.must_copy({draft.source}) else _equal_fields(draft)
     if equal is not None and draft.facts[draft.source].orders(order, equal):
         whole, watches = [*draft.open.stages, *own], draft.open.head.watches
         draft.open = Node(

@@ -12,6 +12,8 @@ from more_itertools import map_reduce
 from materializer.errors import ViewError
 from materializer.views.dependencies import Footprint, all_upstream, cycles, upstream_views
 
+_MOST_TOGETHER, _LONGEST_CHAIN = 100, 50
+
 
 class Ties:
     """The ties between some views, which are given by name."""
@@ -55,9 +57,25 @@ class Ties:
     def refusals(self) -> dict[str, ViewError]:
         """The views that cannot keep one time with the others, each with the cause."""
         found = dict([*self._between_members(), *self._in_two_queues(), *self._following_another_queue()])
+        found |= dict([*self._in_too_large_a_group(), *self._in_too_long_a_chain()])
         return {
             name: ViewError(cause, next_step, code="refused") for name, (cause, next_step) in found.items()
         }
+
+    def _in_too_large_a_group(self) -> Iterator[tuple[str, tuple[str, str]]]:
+        for group, names in self._groups.items():
+            cause = f"{len(names):,} views are together as {group!r}, and at most {_MOST_TOGETHER} can be."
+            next_step = "Divide them into groups, or keep all tenants in one view with `partition_by`."
+            yield from ((name, (cause, next_step)) for name in names if len(names) > _MOST_TOGETHER)
+
+    def _in_too_long_a_chain(self) -> Iterator[tuple[str, tuple[str, str]]]:
+        circles = cycles(self.followed)
+        below = self.followers.keys() - circles.keys()
+        for _ in range(_LONGEST_CHAIN):
+            below = {name for above in below for name in self.followers.get(above, ())} - circles.keys()
+        for name in below:
+            cause = f"The view {name!r} is at the end of a chain of more than {_LONGEST_CHAIN} views."
+            yield name, (cause, "Put the stages of several of them in one view.")
 
     def _following_another_queue(self) -> Iterator[tuple[str, tuple[str, str]]]:
         for name, inputs in self.followed.items():

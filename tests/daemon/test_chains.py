@@ -8,6 +8,8 @@ from structlog.testing import capture_logs
 from materializer import ViewError
 from materializer.engine.committer import Committer
 from materializer.targets.versioned import VersionedTarget
+from materializer.views.dependencies import Footprint
+from materializer.views.ties import Ties
 from storage import DocumentStorage
 from tests.daemon.gates import gate
 from tests.daemon.samples import AMOUNTS, TOTALS, check_all, delivered, orders, stored
@@ -69,6 +71,30 @@ async def test_a_view_of_two_inputs_steps_once_when_the_slower_has_come(harness,
     assert metric(daemon, "runs_total", view="both") == before + 1
 
 
+async def restart_as_after_a_kill(harness, db):
+    """A daemon that is killed at once leaves each view at the time of its last commit."""
+    await harness.stop()
+    await db["materializer.leases"].update_many({}, [{"$set": {"checkpoint.time": "$checkpoint.noted"}}])
+    await db.orders.update_one({"_id": 1}, {"$inc": {"amount": 1000}})
+    await harness.start()
+
+
+async def test_a_sum_of_one_partition_takes_no_other_partition_s_commit_for_its_input_s(harness, db):
+    await db.orders.insert_many({"_id": n, "_part": "pq"[n % 2], "amount": 1} for n in range(1, 5))
+    await harness.start()
+    await harness.declare(AMOUNTS, "own", target="input", partition="q")
+    await harness.declare(SUM, "total", "input", partition="q")
+    await harness.views.wait("total", timeout=30)
+    with gate(Committer, "commit", when=lambda committer, *_: committer.lease.view == "own") as held:
+        await db.orders.update_one({"_id": 1}, {"$inc": {"amount": 100}})
+        await held.reached()
+        await DocumentStorage(db, "input", partition="p").set("other", {"amount": 5})
+    await harness.views.wait("total", timeout=30)
+    await restart_as_after_a_kill(harness, db)
+    await harness.views.wait("total", timeout=30)
+    assert (await db.total.find_one())["amount"] == 1102
+
+
 async def test_a_view_that_committed_along_with_its_input_resumes_with_no_rebuild(harness, db):
     await db.orders.insert_many(orders(9))
     await harness.start()
@@ -76,14 +102,9 @@ async def test_a_view_that_committed_along_with_its_input_resumes_with_no_rebuil
     await check_all(harness, copies)
     await db.orders.update_one({"_id": 1}, {"$inc": {"amount": 100}})
     await check_all(harness, copies)
-    await harness.stop()
-    leases = db["materializer.leases"]
-    assert (await leases.find_one({"_id": "total"}))["checkpoint"]["inputs"]["overlaid"]
-    # A daemon that is killed at once leaves each view at the time of its last commit.
-    await leases.update_many({}, [{"$set": {"checkpoint.time": "$checkpoint.noted"}}])
-    await db.orders.update_one({"_id": 1}, {"$inc": {"amount": 1000}})
+    assert (await db["materializer.leases"].find_one({"_id": "total"}))["checkpoint"]["inputs"]["overlaid"]
     with capture_logs() as logs:
-        await harness.start()
+        await restart_as_after_a_kill(harness, db)
         await check_all(harness, copies)
     assert copies[1].rows["null"]["amount"] == 1136
     assert not [entry for entry in logs if entry["event"] == "rebuilding"]
@@ -164,6 +185,32 @@ async def test_a_row_that_is_refused_after_a_follower_has_read_it_reaches_no_fol
     assert (await db.total.find_one())["amount"] == 13
     pages = [await DocumentStorage(db, name).changes() for name in ("input", "total")]
     assert pages[0].as_of == pages[1].as_of is not None
+
+
+async def test_a_member_that_takes_the_top_of_another_commits_with_it(harness, db):
+    await db.orders.insert_many(orders(3))
+    await harness.start()
+    top = [{"$sort": {"_id": -1}}, {"$limit": 2}]
+    copies = [
+        await harness.declare(AMOUNTS, "input", together="both"),
+        await harness.declare(top, "top", "input", together="both"),
+    ]
+    await check_all(harness, copies)
+    async with await db.watch([{"$match": {"ns.coll": {"$in": ["input", "top"]}}}]) as events:
+        await db.orders.update_one({"_id": 2}, {"$inc": {"amount": 1}})
+        assert len({(await events.next())["clusterTime"] for _ in copies}) == 1
+    await check_all(harness, copies)
+    await harness.declare([{"$match": {"$text": {"$search": "a"}}}], "top", "input", together="both")
+    with pytest.raises(ViewError, match="can only read rows that have committed"):
+        await harness.views.wait("top", timeout=30)
+
+
+def test_a_group_or_a_chain_past_its_limit_is_refused():
+    chain = {f"v{n}": Footprint(f"v{n}", None, {f"v{n - 1}": None}) for n in range(51)}
+    group = {f"v{n}": Footprint(f"v{n}", None, {}, together="all") for n in range(101)}
+    assert Ties(chain).refusals().keys() == {"v50"}
+    assert Ties(group).refusals().keys() == group.keys()
+    assert not Ties(dict(list(group.items())[:100])).refusals()
 
 
 async def test_a_time_series_is_joined_with_an_input_at_a_time_when_that_is_right(harness, db):

@@ -38,7 +38,7 @@ async def input_rows(turn: Turn, plan: Plan, feed: Cuts, *, builds: bool) -> Inp
         await turn.wait_for([each for each in turns if each not in bases])
         time = max(turn.cut, *(bases.get(each, each.written_at) or turn.cut for each in turns))
         # Several views can share a target, each with a partition. One may have gone on before the last came.
-        has_gone_on = (each.is_done and each.seat.commits > each.commits for each in turns)
+        has_gone_on = (each.has_gone_on for each in turns)
         if time > turn.cut and (plan.needs_one_snapshot or (len(turns) > 1 and any(has_gone_on))):
             return None
         if time > turn.cut:
@@ -76,8 +76,9 @@ def _can_lay_over(turn: Turn, plan: Plan, collection: str, offers: Sequence[Offe
         return False
     if turn.pact and any(offer.turn.pact is turn.pact for offer in offers):
         return True
-    # A view that reads the past takes the snapshot of the commit for what it read, so no other may be in it.
-    has_one_writer = len(turn.inputs[collection]) == 1
+    # A view that reads the past takes the target's next commit for what it read, so nobody else may write it.
+    writer = offers[0].turn.seat.engine
+    has_one_writer = writer is not None and writer.target.placement.form.partition is None
     is_small = sum(len(offer.rows.ids) for offer in offers) <= MANY
     return is_small and not builds and (has_one_writer or not plan.reads_the_past)
 

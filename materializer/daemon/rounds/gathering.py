@@ -21,6 +21,7 @@ from storage.server.faults import calls_for_less
 
 _PATIENCE, _TIMES_THE_FIRST = 0.025, 2
 """After an offer a round waits this many seconds for the next, or twice as long as the first one took."""
+_MOST_PATIENCE = 0.25
 _VIEWS_AT_ONCE = 50
 _VIEWS_WITH_NOTICES = 4
 """A notice takes nearly half as much oplog as all else that a small step writes."""
@@ -72,7 +73,7 @@ class Gathering:
             raise
         if own.error is not None:
             if not isinstance(own.error, Withheld):
-                turn.withdraw()
+                turn.withdraw(own.error)
             raise own.error
 
     def split(self, pact: Pact) -> None:
@@ -95,7 +96,7 @@ class Gathering:
             self._timer.cancel()
         if self.awaited:
             took = self._loop.time() - self._began
-            self._patience = self._patience or max(_PATIENCE, _TIMES_THE_FIRST * took)
+            self._patience = self._patience or min(max(_PATIENCE, _TIMES_THE_FIRST * took), _MOST_PATIENCE)
             self._timer = self._loop.call_later(self._patience, self._lose_patience)
 
     def _lose_patience(self) -> None:

@@ -39,10 +39,9 @@ class Round:
 
     def go_on_without(self, turn: Turn) -> None:
         """Expect neither this turn any longer, nor those that wait for it."""
-        if turn in self._expected:
-            self._drop(turn)
-            for each in (*turn.followers, *(turn.pact.turns if turn.pact else ())):
-                self.go_on_without(each)
+        if dropped := turn.with_dependents(self.is_expected):
+            for each in dropped:
+                self._drop(each)
             self.gathering.advance()
 
     def ended(self, turn: Turn) -> None:

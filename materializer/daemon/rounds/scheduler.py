@@ -26,7 +26,7 @@ class _Wish:
     latest: float
     """When the round has to start, whatever the budget."""
     awaited: dict[Seat, int] | None = None
-    """The views that it needs and that were not due yet, each with its `times_due` then."""
+    """The views that it needs and that were busy or not due yet, each with its `times_due` then."""
 
 
 class Scheduler:
@@ -72,21 +72,26 @@ class Scheduler:
             ready = {seat: needed for seat in self._wishes if (needed := self._once_ready(seat))}
             now = clock.now()
             first = min(
-                (self._start_of(seat, now, self._host.budget.next_start) for seat in ready), default=None
+                (self._start_of(seat, ready[seat], now, self._host.budget.next_start) for seat in ready),
+                default=None,
             )
             if first is None:
                 continue
             if first > now:
                 await first_of(self._poked.wait(), clock.sleep(first - now))
             else:  # every view that can afford it comes along, as that costs little
-                self._start_rounds({seat: ready[seat] for seat in ready if self._start_of(seat, now) <= now})
+                self._start_rounds(
+                    {seat: ready[seat] for seat in ready if self._start_of(seat, ready[seat], now) <= now}
+                )
             self.poke()
 
-    def _start_of(self, seat: Seat, now: float, not_before: float = -math.inf) -> float:
-        """When a view's budget lets it have its turn."""
+    def _start_of(
+        self, seat: Seat, needed: Sequence[Seat], now: float, not_before: float = -math.inf
+    ) -> float:
+        """When the budgets of a view, and of those that it needs, let it have its turn."""
         if now <= self._hurries_until:
             return now
-        return min(max(seat.budget.next_start, not_before), self._wishes[seat].latest)
+        return min(max(not_before, *(each.budget.next_start for each in needed)), self._wishes[seat].latest)
 
     def _once_ready(self, seat: Seat) -> list[Seat] | None:
         """The views that need a turn if this one is to have one, or None if the round cannot start yet.
@@ -96,18 +101,20 @@ class Scheduler:
         needed, wish, now = self._needed_by(seat), self._wishes[seat], self._host.clock.now()
         if needed is None:
             return None
-        pausing = [each for each in needed if self._is_pausing(each, now)]
+        not_due = [each for each in needed if each.turns or self._is_pausing(each, now)]
         if wish.awaited is None:
-            wish.awaited = {each: each.times_due for each in pausing}
-        return None if any(wish.awaited.get(each) == each.times_due for each in pausing) else needed
+            wish.awaited = {each: each.times_due for each in not_due}
+        return None if any(wish.awaited.get(each) == each.times_due for each in not_due) else needed
 
     def _needed_by(self, seat: Seat) -> list[Seat] | None:
         """The view, those above it that are not current, and the groups of all. None if one cannot step."""
         needed, cut = {seat: None}, self._host.feed.cut
-        unseen = [seat]
+        unseen, in_groups = [seat], set[Seat | None]()
         while unseen:
             each = unseen.pop()
-            group, inputs = each.group, [one for one in each.inputs if not (one and one.is_current(cut))]
+            group = [] if each in in_groups else each.group
+            in_groups.update(group)
+            inputs = [one for one in each.inputs if not (one and one.is_current(cut))]
             if not all(one and one.engine for one in (each, *group, *inputs)):
                 return None
             if any(one and one.is_building for one in inputs):

@@ -48,6 +48,8 @@ class Seat:
     """None while the view cannot step: it is unclaimed, failed, paused or stopping."""
     is_resting: bool = False
     """Whether its worker has nothing to do."""
+    expiry: float = math.inf
+    """While it rests: the cluster's second from which time alone may make it, or a view above it, wrong."""
     due: Callable[[], float] = lambda: math.inf
     """When, on the daemon's clock, it wants its next step."""
     times_due: int = 0
@@ -121,12 +123,11 @@ class Seat:
         is_unbuilt = lease is not None and lease.is_torn and lease.right_at is None
         return is_unbuilt and lease is not None and lease.checkpoint.get("phase") != Phase.WAITING
 
-    @property
-    def expiry(self) -> float:
-        """The second of the cluster's clock from which time alone may make it, or a view above it, wrong."""
+    def come_to_rest(self) -> None:
+        """Note that its worker has nothing to do, which is only so while the views above it rest too."""
         own = self.engine.next_change if self.engine else None
-        above = (each.expiry for each in self.inputs if each)
-        return min([math.inf if own is None else own, *above])
+        self.expiry = min([math.inf if own is None else own, *(each.expiry for each in self.inputs if each)])
+        self.is_resting = True
 
     def is_current(self, cut: Timestamp) -> bool:
         """Whether its committed rows are right at the feed's cut."""

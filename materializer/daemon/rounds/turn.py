@@ -1,12 +1,13 @@
 """One view's part in one round."""
 
-from collections.abc import AsyncIterator, Mapping, Sequence, Set
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence, Set
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 from bson import Timestamp
+from pymongo.errors import DuplicateKeyError
 
 from materializer.daemon.backlog import Backlog
 from materializer.daemon.rounds.seat import Seat
@@ -18,6 +19,7 @@ from materializer.engine.write_set import Size
 from materializer.operators.base.context import Overlay
 from storage.errors import Overtaken
 from storage.log import LOGS
+from storage.server.faults import is_refusal
 from storage.server.statements import Write
 
 if TYPE_CHECKING:
@@ -29,6 +31,10 @@ class TurnLost(Overtaken):
 
     def __init__(self) -> None:
         super().__init__("A view that it has to agree with has not reached the same cut.")
+
+
+class MemberUnclaimed(Overtaken):
+    """A view's rows cannot commit without the `as_of` being taken from a view that is not at hand."""
 
 
 @dataclass(eq=False)
@@ -82,12 +88,13 @@ class Turn:
     stopped: Set[str] = frozenset()
     """The view's stopped partitions at the cut, once it has arrived."""
     written_at: Timestamp | None = None
-    commits: int = 0
-    """Those of the seat, when the turn was done."""
+    """That of the seat, when the turn was done."""
     has_begun: bool = False
     is_done: bool = False
     is_lost: bool = False
     _has_withheld: bool = False
+    _left: tuple[object, int] | None = None
+    """The seat's engine and its number of commits, when the turn was done."""
     _slot: AsyncExitStack = field(default_factory=AsyncExitStack)
 
     @property
@@ -98,6 +105,11 @@ class Turn:
     def has_arrived(self) -> bool:
         """Whether the view's rows for the cut are known, if only as an offer."""
         return self.is_done or self.offer is not None
+
+    @property
+    def has_gone_on(self) -> bool:
+        """Whether the view's target may have been written again since the turn was done."""
+        return self.is_done and self._left != (self.seat.engine, self.seat.commits)
 
     @property
     def may_begin(self) -> bool:
@@ -121,14 +133,16 @@ class Turn:
             await self._slot.enter_async_context(slot)
             if slow and not (self.has_begun or self.seat.is_tied):  # the wait for the slot may have been long
                 self.cut, self.later = self.round.host.feed.cut, Backlog()
+                for other in [each for each in self.seat.turns if each is not self and each.cut < self.cut]:
+                    other.lose()  # a view that has stopped following this one has booked it
             yield
 
     async def commit(self, writes: Sequence[Write]) -> None:
         self.seat.commits += 1
         try:
             time = await self.transactions.commit(writes)
-        except BaseException:
-            self.withdraw()
+        except BaseException as error:
+            self.withdraw(error)
             raise
         if _has_any(
             writes, self.seat.spec.view.target, LOGS
@@ -142,7 +156,8 @@ class Turn:
         if self.seat.spec.view.together and (self.pact is None or self.pact.is_split):
             self.round.go_on_without(self)
             raise Withheld
-        if self.pact or self.read_offers:
+        awaited = self.round.gathering.awaited
+        if self.pact or self.read_offers or len(awaited) > (self in awaited):
             await self._slot.aclose()  # the views that it waits for may need one
         self.seat.commits += 1
         await self.round.gathering.commit(self.offer)
@@ -151,11 +166,13 @@ class Turn:
         """Note that the offer has committed."""
         if _has_any(offer.writes, self.seat.spec.view.target):
             self.seat.written_at = time
-        self.seat.is_withheld, self.seat.trusts_overlays = False, True
+        self.seat.is_withheld = False
         self.finish()
 
     async def withhold(self) -> None:
         self._raise_if_lost()
+        if None in self.seat.group:
+            raise MemberUnclaimed("A view that it is together with has not been claimed yet.")
         members = list(filter(None, self.seat.group))
         if len(members) < 2 or self._has_withheld:
             return
@@ -194,26 +211,36 @@ class Turn:
         if self.is_done or self.is_lost:
             return
         state = self.seat.engine and self.seat.engine.state
-        self.is_done, self.written_at, self.commits = True, self.seat.written_at, self.seat.commits
+        self.is_done, self.written_at = True, self.seat.written_at
+        self._left, self.seat.trusts_overlays = (self.seat.engine, self.seat.commits), True
         self.stopped = self.stopped if self.offer or not state else frozenset(state.stopped)
         self._end()
 
     def lose(self) -> None:
         """Note that the view will not be right at the cut, and so neither will those that depend on it."""
-        if self.is_done or self.is_lost:
-            return
-        self.is_lost, self.offer = True, None
-        self.seat.wake.set()
-        self._end()
-        for each in (*self.followers, *(self.pact.turns if self.pact else ())):
-            each.lose()
+        lost = self.with_dependents(lambda each: not (each.is_done or each.is_lost))
+        for each in lost:
+            each.is_lost, each.offer = True, None
+        for each in lost:
+            each.seat.wake.set()
+            each._end()
 
-    def withdraw(self) -> None:
+    def with_dependents(self, counts: Callable[["Turn"], bool]) -> list["Turn"]:
+        """This turn and all that wait for it, directly or not, as far as they count."""
+        found, unseen = dict[Turn, None](), [self]
+        while unseen:
+            if (each := unseen.pop()) not in found and counts(each):
+                found[each] = None
+                unseen += [*each.followers, *(each.pact.turns if each.pact else ())]
+        return list(found)
+
+    def withdraw(self, error: BaseException) -> None:
         """Take the offer back, because its writes failed. The view may make another."""
         offer, self.offer = self.offer, None
         for each in self.followers:
             if offer in each.read_offers:
-                each.seat.trusts_overlays = False
+                # The view may go on without a refused row, and would mislead them in the same way again.
+                each.seat.trusts_overlays = not (is_refusal(error) or isinstance(error, DuplicateKeyError))
                 each.lose()
 
     def _end(self) -> None:

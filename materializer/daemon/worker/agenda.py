@@ -69,7 +69,10 @@ class Agenda:
     def due(self, *, news: bool = False) -> float:
         """When the next step is due, for the view itself or for a turn that another view has booked."""
         own = self.own_due(news=news)
-        return max(self._turns.due(own), self.schedule.not_before) if self._seat.turns else own
+        if not self._seat.turns:
+            return own
+        has_changes = bool(self._backlog) or self.roused is not None
+        return max(self._turns.due(own, has_changes=has_changes), self.schedule.not_before)
 
     def own_due(self, *, news: bool = False) -> float:
         return self.schedule.due(

@@ -109,6 +109,7 @@ class Stepper:
     async def _move_on(self, task: Task, start: Start, may_begin: Callable[[], bool]) -> None:
         (turn, inputs, held), engine = start, task.engine
         assert inputs is not None
+        assert self.since is None or turn.cut >= self.since, "a view never goes back"
         self.agenda.roused = None
         is_held_anew = engine.state is not None and held != set(engine.state.held)
         if not (self.agenda.has_work(engine) or turn.pact or inputs.overlays or is_held_anew):
@@ -163,6 +164,7 @@ class Stepper:
         )
         if not engine.has_work or engine.is_waiting:
             turn.finish()
+            self.turns.begun = None
         elif turn.pact and self.seat.is_building:  # the others would hold their offers for too long
             turn.lose()
         self.inbox.committed(turn, inputs)

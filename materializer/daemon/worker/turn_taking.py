@@ -47,17 +47,19 @@ class TurnTaker:
         """Whether some view that it follows is not current, so that it is not either."""
         return not all(each and each.is_current(self._host.feed.cut) for each in self._seat.inputs)
 
-    def due(self, own: float) -> float:
+    def due(self, own: float, *, has_changes: bool) -> float:
         """When to take the next booked turn, given when the view would step by itself."""
         turn = next((each for each in self._seat.turns if not each.has_begun), None)
         if turn is None:
             return own
-        return min(own, turn.round.began + _LONGEST_PAUSE * turn.may_pause)
+        return min(own, turn.round.began + _LONGEST_PAUSE * (turn.may_pause and has_changes))
 
     async def hear_from_inputs(self) -> None:
         """Wait for the events of what the followed views have committed."""
         while (time := last_commit(filter(None, self._seat.inputs))) > self._host.feed.cut:
             await self._host.feed.reach(time)
+            if self.is_trailing:
+                return
 
     def held_now(self, plan: Plan) -> frozenset[str]:
         """The partitions to hold back while the followed views are current."""
@@ -88,6 +90,7 @@ class TurnTaker:
         if not seat.turns:
             return None
         turn, seat.times_due = seat.turns[0], seat.times_due + 1
+        self._scheduler.poke()
         if time.monotonic() - turn.round.born > _OLDEST_BOOKING:
             turn.lose()
         while may_wait() and not (turn.may_begin or turn.is_lost):

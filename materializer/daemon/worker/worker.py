@@ -163,7 +163,9 @@ class Worker:
     def _tell_the_rounds(self, before: Phase) -> None:
         """A view is current only while those that it follows are, and gets turns only while it can step."""
         seat = self.seat
-        seat.is_resting = self.phase is Phase.CURRENT
+        seat.is_resting = False
+        if self.phase is Phase.CURRENT:
+            seat.come_to_rest()
         if Phase.CURRENT in (before, self.phase):
             for follower in seat.followers:
                 follower.rouse()
