@@ -71,7 +71,7 @@ async def test_every_strategy_equals_the_server_through_a_migration_and_transact
 @pytest.mark.parametrize(
     "names",
     [
-        ["sums", "latest", "join", "tenants"],
+        ["latest"],
         pytest.param(sorted(builds.KINDS), marks=[pytest.mark.soak, pytest.mark.timeout(900)]),
     ],
     ids=["some", "all"],

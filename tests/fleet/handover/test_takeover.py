@@ -177,5 +177,5 @@ async def test_a_commit_whose_reply_is_lost_is_counted_once(harness, client, db,
     await orders.update_many({}, {"$inc": {"amount": 1}})
     await harness.check(copy)
     assert metric(daemon, "fallbacks_total") == 0
-    unknown_to_it = (await db[LEASES].find_one())["run"] - metric(daemon, "runs_total")
-    assert bool(unknown_to_it) == (times > 1)
+    has_claimed_again = (await db[LEASES].find_one())["claim"] > 1  # which alone tells whether it committed
+    assert has_claimed_again == (times > 1)

@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import aclosing
+from functools import partial
 
 import pytest
 from bson import Timestamp
@@ -11,6 +12,7 @@ from storage import DocumentStorage
 from storage.log import LOGS, Log
 from storage.reading.log_stream import Listener
 from storage.server.driver import bookkeeping
+from storage.server.transaction import transact
 from storage.writing.partition_logs import PartitionLogs, disown_all
 from tests.storage.actors import on_every_client, soon
 from tests.support.commands import Aggregates
@@ -31,9 +33,8 @@ async def commit(db):
         shared = {"as_of": time, "unfinished": time is None, "together": together, "built": at(1)}
         changes = [(logs.log(partition), []) for partition in partitions]
         async with db.client.start_session() as session:
-            await logs.commit(
-                changes, shared, [], session, asyncio.sleep, replace=False, withheld=(), unlogged=[]
-            )
+            send = partial(transact, db, session, backoff=asyncio.sleep)
+            await logs.commit(changes, shared, [], send, replace=False, withheld=(), unlogged=[])
 
     return write
 
