@@ -35,6 +35,10 @@ class Scan(Head):
 
     key_expression: Any = "$_id"
 
+    @property
+    def read_at_once(self) -> frozenset[str]:
+        return frozenset()
+
     async def changed(self, context: Context, collection: str, ids: Collection[Wrapped]) -> Dirtied:
         bound = len(ids) * _CHEAPER_SHARE
         if len(ids) >= _WORTH_COMPARING and await self.keys.size(context, bound) < bound:
@@ -60,7 +64,8 @@ class TableScan(Head):
     repeats_keys: bool = False
 
     def queries(self, selection: Selection, pending: Pending) -> list[Query]:
-        collation = self.keys.collation if selection.has_text else None
+        # An entry's id is a document, for which an index serves only under its own collation.
+        collation = self.keys.collation if selection.has_text or isinstance(selection, Keys) else None
         return [Query(self.table.alias, self.entries_in(selection), collation=collation)]
 
     def subject(self, key: Key) -> Subject:

@@ -84,6 +84,10 @@ class Union(Head):
     keys: Branches = field(default_factory=Branches)
     key_expression: str = TAGGED_KEY
 
+    @property
+    def read_at_once(self) -> frozenset[str]:
+        return frozenset()  # each branch is scanned by itself
+
     async def changed(self, context: Context, collection: str, ids: Collection[Wrapped]) -> Dirtied:
         keys: list[Key] = []
         for number, branch in enumerate(self.keys.nodes):

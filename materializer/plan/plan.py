@@ -145,16 +145,13 @@ class Plan:
         """The collections that are only read a document at a time, so that changes can be laid over them."""
         if any(must_be_first(stage) for node in self.nodes for stage in node.stages):
             return frozenset()
-        scans = [node.head for node in self.nodes if node.head.scans]
-        return frozenset(self.inputs).difference(
-            *(operator.watches for operator in self.operators if operator not in scans)
-        )
+        return frozenset(self.inputs).difference(*(operator.read_at_once for operator in self.operators))
 
     @cached_property
     def needs_one_snapshot(self) -> bool:
         """Whether some command reads the target of a followed view along with another collection."""
         by_stage = (collections_in([stage]) for node in self.nodes for stage in node.stages)
-        in_one_command = [*(operator.watches for operator in self.operators), *by_stage]
+        in_one_command = [*(operator.read_at_once for operator in self.operators), *by_stage]
         followed = set(self.setting.followed)
         return any(len(names) > 1 and followed & names for names in in_one_command)
 

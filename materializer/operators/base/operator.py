@@ -62,6 +62,11 @@ class Operator:
     untraced: Mapping[str, str] = field(default_factory=dict)
     """The collections of which any change makes all keys dirty, each with the reason."""
 
+    @property
+    def read_at_once(self) -> frozenset[str]:
+        """The watched collections that its stages read other than a document at a time, in one command."""
+        return self.watches
+
     async def changed(self, context: Context, collection: str, ids: Collection[Wrapped]) -> Dirtied:
         """The keys of its node that a change to these documents makes dirty."""
         return Everything("untraced")
