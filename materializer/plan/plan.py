@@ -11,6 +11,7 @@ from materializer.operators.base.tables import SIMPLE, Index, Table
 from materializer.pipeline.analysis.identity import Identity
 from materializer.pipeline.partitions import Partitioning
 from materializer.pipeline.stages import Pipeline, collections_in, must_be_first
+from materializer.plan.dating import Dating
 
 FAILURES = Table("failures", "what is skipped, with the cause", [Index((("node", 1), ("key", 1)), SIMPLE)])
 
@@ -93,7 +94,9 @@ class Plan:
     warnings: tuple[str, ...]
     """Warnings of data that the view will lose, which its author may not intend."""
     shortest_life: float | None
-    """The fewest seconds after which a TTL index removes a document of an input, if that is known."""
+    """The fewest seconds after a row's date at which a TTL index removes one of its documents, if known."""
+    dating: Dating | None
+    """What the date in `freeze.field` stands for. None with no `freeze`."""
     partitioning: Partitioning | None
     """Under `partition_by`, where every document of the pipeline carries its partition."""
     unpartitioned: frozenset[str]

@@ -20,6 +20,7 @@ from materializer.pipeline.partitions import Partitioning
 from materializer.pipeline.stages import Pipeline, collections_in, united
 from materializer.plan import rewrites
 from materializer.plan.expiry import expiry_warnings, shortest_life
+from materializer.plan.freeze_rule import checked_dating
 from materializer.plan.lowering import Lowering
 from materializer.plan.obstacles import Obstacle, in_collections, in_stages
 from materializer.plan.order import last_order
@@ -42,6 +43,7 @@ def make_plan(
     form = Form(view.partition, view.partition_field or setting.partition_field)
     scope = form.scope_under_collation if collated else form.scope
     source, as_written, unconfined, bookkeeping = written(view, facts, scope)
+    dating = checked_dating(view, as_written, {name: facts[name] for name in united(source, as_written)})
     spelled = rewrites.spell_out_groups(rewrites.name_current(as_written))
     identity, pipeline = identify(spelled, view.key_fields, fallbacks.by_content)
     pipeline = [*pipeline, *([{"$unset": view.stamp}] if view.stamp else [])]
@@ -121,7 +123,8 @@ def make_plan(
         has_no_events=any(obstacle.has_no_events for obstacle in eventless),
         advice=tuple(dict.fromkeys(each.advice for each in lowering.obstacles if each.advice)),
         warnings=tuple(expiry_warnings(view, source, facts[source], pipeline)),
-        shortest_life=shortest_life(facts[source], (facts[name] for name in fields)),
+        shortest_life=shortest_life(facts[source], (facts[name] for name in fields), dating),
+        dating=dating,
         failures=FAILURES if view.on_error == "skip" or partitioning else None,
         partitioning=partitioning,
         unpartitioned=frozenset(view.unpartitioned),

@@ -56,7 +56,6 @@ FOLLOWED = [
     ("join the collection itself", view(lookup("grouped", "customer")), view(CUSTOMER)),
     ('set `stamp: "seen"`', view({"$set": {"seen": "$$NOW"}}), view(stamp="seen")),
     ('{field: "_id.day", after: "3d"}', view(BY_DAY, source="expiring"), freezing("3d")),
-    ("Shorten `freeze.after`", freezing("30d"), freezing("3d")),
 ]
 
 
