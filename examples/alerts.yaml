@@ -23,6 +23,13 @@ groups:
         annotations:
           summary: "The view {{ $labels.view }} leaves out {{ $value }} that fail. `materializer failures` lists them."
 
+      # Late documents whose rows can no longer be thawed stay in the count, so this looks at its growth.
+      - alert: MaterializerLateDocuments
+        expr: delta((max by (view) (materializer_view_late))[1h:1m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "Documents came for frozen rows of {{ $labels.view }}. `materializer failures` tells how to take them in."
+
       - alert: MaterializerPartitionsStopped
         expr: max by (view) (materializer_view_stopped_partitions) > 0
         for: 2m

@@ -74,3 +74,7 @@ Partition = Annotated[
         help="Which partition of a view with `partition_by`: a string, or Extended JSON for other types.",
     ),
 ]
+LoseHistory = Annotated[
+    bool,
+    Option("--lose-history", help="Go ahead even if rows whose documents have expired would shrink or go."),
+]

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn, TimeElapsedColumn
@@ -29,13 +30,13 @@ async def wait_for(views: Views, names: Sequence[str], timeout: float | None) ->
 
 
 async def rebuild(
-    views: Views, names: Sequence[str], until: Until, timeout: float | None, *, thaw: bool
+    views: Views, names: Sequence[str], until: Until, timeout: float | None, **options: Any
 ) -> list[Outcome]:
-    """Refresh the views, and wait for that."""
+    """Refresh the views, and wait for that. The options are those of `Views.refresh`."""
     with _displayed() as display:
         for name in names:
             display.draw(name, "requested", 0)
-        return await views.refresh(names, until=until, timeout=timeout, thaw=thaw, on_status=display.show)
+        return await views.refresh(names, until=until, timeout=timeout, on_status=display.show, **options)
 
 
 def phase_of(status: Status) -> str:

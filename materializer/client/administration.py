@@ -12,7 +12,7 @@ from materializer.client.reports import unknown
 from materializer.client.view_storage import form_of
 from materializer.errors import ViewError
 from materializer.records import SETS, TARGETS, VIEWS
-from materializer.targets.freezing import forget
+from materializer.targets.freeze_record import forget_rules
 from materializer.targets.ownership import give_up
 from materializer.views.definition import Declared
 from storage import Forbidden
@@ -89,7 +89,7 @@ async def _purge_rows(db: Database, name: str, record: Document) -> None:
         await _disown(db, name, record)
         if not await resolved(bookkeeping(db, TARGETS).find_one({"_id": record["_id"], "owner": None})):
             return  # another view has taken the rows over
-        await forget(db, record["_id"], "floors", "freeze")
+        await forget_rules(db, record)
         await _withdraw_as_of(_log(db, record))
         for log in await _logs(db, record, {"derived": True}):
             await _withdraw_as_of(log)

@@ -3,14 +3,16 @@
 They share with the plan only what a view means, and the orders that it settles. No rewrite for speed is here.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from bson import Timestamp
+from bson import DatetimeMS, Timestamp
 
 from materializer.client.overlay import Overlay
 from materializer.errors import ViewError
+from materializer.operators.base.queries import HORIZON
 from materializer.operators.group.keys import group_value
 from materializer.pipeline.analysis.identity import identify
 from materializer.pipeline.clock import bind_clock
@@ -53,6 +55,12 @@ class Reference:
     skipped: Sequence[tuple[int, Failure]]
     """What the view leaves out, each with the number of its node."""
     overlay: Overlay
+    needed_from: float | None = None
+    """If set, the documents that only rows with an earlier date need are left out, as the daemon does."""
+
+    @property
+    def variables(self) -> dict[str, Any]:
+        return {} if self.needed_from is None else {HORIZON: DatetimeMS(math.floor(self.needed_from))}
 
     async def partitions(self, db: Database) -> list[str]:
         """The prefixes of the partitions that have a document."""
@@ -113,6 +121,8 @@ class Reference:
             stages = [*identify(stages, view.key_fields, plan.fallbacks.by_content)[1], of_count]
         if plan.fallbacks.refusal is None:
             stages = rewrites.stabilise_order(rewrites.stabilise_arrays(stages), view.key_fields or ())
+            if view.freeze and self.needed_from is not None:
+                stages = rewrites.leave_out_frozen(rewrites.spell_out_groups(stages), view.freeze)
             stages = rewrites.order_joins(stages, self.facts)
             stages = rewrites.order_sources(plan.source, stages, self.facts, plan.copied)
         stages = self._without_documents(plan.source, self._without_groups(stages, partition))

@@ -172,6 +172,8 @@ class Report:
             load=self._load(),
             nodes=tuple(stored.get("nodes", ())),
             kept=stored.get("kept", 0),
+            late=stored.get("late", 0),
+            partial=tuple(stored.get("partial", ())),
             together=self.together,
             plain_inputs=tuple(stored.get("plain_inputs", ())),
         )

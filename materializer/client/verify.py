@@ -1,14 +1,16 @@
 """Comparing a view's rows with a fresh run of its pipeline, both at one cluster time."""
 
+import math
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from hashlib import blake2b
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 from bson import Decimal128, Timestamp
 from more_itertools import map_reduce
+from pymongo.errors import OperationFailure
 
 from materializer.catalog.collections import Catalog
 from materializer.client.leeway import Leeway
@@ -21,13 +23,15 @@ from materializer.pipeline.analysis.repeatable import RANDOM
 from materializer.pipeline.expressions import operators
 from materializer.pipeline.stages import Pipeline, all_stages, name_of
 from materializer.plan import Plan
-from materializer.targets.freezing import Horizon, floors_under
+from materializer.targets.freeze_record import floors_under
+from materializer.targets.freezing import Horizon
 from materializer.targets.naming import Naming, partition_in, prefix_of, value_in
 from materializer.views.definition import Definition
 from materializer.views.failure import Failure
 from storage import default_row_key
 from storage.log import checked_partition
 from storage.server.driver import Database, Document
+from storage.server.faults import Fault, fault_of
 from storage.values import raw
 from storage.values.form import Form, is_row
 from storage.values.keys import plain_key
@@ -110,6 +114,15 @@ class Comparison:
     """The pipeline whose open answers the comparison allowed for. It is only to be analysed."""
 
 
+class Selection(Protocol):
+    """The rows to compare in place of those that are not frozen."""
+
+    needed_from: float
+    """None has an earlier date."""
+
+    def selects(self, row: Encoded, horizon: Horizon, *, is_stored: bool) -> bool: ...
+
+
 async def compare(
     db: Database,
     view: Definition,
@@ -120,34 +133,50 @@ async def compare(
     skipped: Sequence[tuple[int, Failure]] = (),
     chosen: Partitions = _ALL,
     overlay: Overlay = NO_OVERLAY,
+    selection: Selection | None = None,
 ) -> Comparison:
     """Compare the rows as of `stored_at` with the pipeline's result at `as_of`.
 
     Memory holds only a digest of each stored row, and the rows that differ.
     """
-    horizon = Horizon.at(as_of, view.freeze, floors_under(record or {}, view.freeze, as_of))
+    floors = floors_under(record or {}, view.freeze, as_of)
+    horizon = Horizon.at(as_of, view.freeze, floors, plan.dating.zone if plan.dating else None)
     can_freeze, frozen = bool(view.freeze or horizon.floors), 0
+
+    def is_compared(row: Encoded, *, is_stored: bool) -> bool:
+        if selection:
+            return selection.selects(row, horizon, is_stored=is_stored)
+        return not horizon.is_frozen(row, prefix_of_row(row))
+
     stored_digests: Counter[bytes] = Counter()
     has_rows = False
     async for row, stored in _stored(db, plan, record, stored_at, chosen):
         # A document that no view wrote never freezes: `overwrite_target` replaces or removes it.
         may_be_frozen = can_freeze and is_row(raw.loosely(stored))
         has_rows |= may_be_frozen
-        if may_be_frozen and horizon.is_frozen(row):
+        if may_be_frozen and not is_compared(row, is_stored=True):
             frozen += 1
         else:
             stored_digests[digest(row)] += 1
-    unmatched: list[Encoded] = []
-    total, is_first_build = 0, not (has_rows or (record or {}).get("owner"))
+    is_first_build = not (has_rows or (record or {}).get("owner"))
+    takes_all = is_first_build or not can_freeze
     reference = Reference(view, await Catalog(db).facts_for(view), plan, as_of, skipped, overlay)
-    async for row in _expected(db, reference, chosen):
-        if can_freeze and not is_first_build and horizon.is_frozen(row):
-            continue
-        total += 1
-        if stored_digests[found := digest(row)]:
-            stored_digests[found] -= 1
-        else:
-            unmatched.append(row)
+
+    def matched(reference: Reference) -> Awaitable[tuple[int, list[Encoded], Counter[bytes]]]:
+        rows = _expected(db, reference, chosen)
+        return _matched(
+            (row async for row in rows if takes_all or is_compared(row, is_stored=False)), stored_digests
+        )
+
+    try:
+        total, unmatched, stored_digests = await matched(reference)
+    except OperationFailure as error:
+        # The first run is the user's own pipeline. What failed in it may be needed only by frozen rows.
+        needed_from = min(horizon.final, selection.needed_from if selection else math.inf)
+        is_filtered = plan.leaves_out_frozen and not takes_all and needed_from > -math.inf
+        if not is_filtered or fault_of(error) is not Fault.OF_THE_VIEW:
+            raise
+        total, unmatched, stored_digests = await matched(replace(reference, needed_from=needed_from))
     left: list[Encoded] = []
     stored_ids: dict[Encoded, list[Tagged]] = {}
     if stored_digests.total():
@@ -173,6 +202,26 @@ async def compare(
     )
     verification = Verification(view.name, as_of, total, *counts, examples, frozen, len(skipped))
     return Comparison(verification, differences, stored_ids, composed)
+
+
+async def _matched(
+    expected: AsyncIterator[Encoded], stored: Counter[bytes]
+) -> tuple[int, list[Encoded], Counter[bytes]]:
+    """Give the number of expected rows, those that are not stored, and the digests that are left over."""
+    total, unmatched, left = 0, [], stored.copy()
+    async for row in expected:
+        total += 1
+        if left[found := digest(row)]:
+            left[found] -= 1
+        else:
+            unmatched.append(row)
+    return total, unmatched, left
+
+
+def prefix_of_row(row: Encoded) -> str:
+    """The prefix of a compared row's partition. It is empty without `partition_by`."""
+    partition = raw.fields(row).get(_PARTITION)
+    return "" if partition is None else prefix_of(partition)
 
 
 def without_partition(row: Encoded, record: Document) -> tuple[Encoded, Form]:
@@ -237,7 +286,9 @@ async def _expected(db: Database, reference: Reference, chosen: Partitions) -> A
     refused = {_prefix(f.partition) + plain_key(f.key) for _, f in reference.skipped if f.kind == "row"}
     keeps_id = plan.identity.kind == "former" and (bool(refused) or reference.breaks_ties)
     dropped = {name.encode() for name in (*plan.identity.bookkeeping, *["_id"] * keeps_id)}
-    options = {"collation": plan.collation} if plan.collation else {}
+    options = {
+        name: value for name, value in (("collation", plan.collation), ("let", reference.variables)) if value
+    }
     naming = Naming(plan.identity, default_row_key)
     prefixes = [""]
     if view.partition_by:

@@ -3,12 +3,12 @@
 import builtins
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from datetime import date
 from functools import partial
 from typing import Any, get_args
 
 from bson import Timestamp
 from pymongo import ReadPreference
-from pymongo.errors import OperationFailure
 from pymongo.read_concern import ReadConcern
 from tenacity import stop_after_attempt
 
@@ -18,12 +18,15 @@ from materializer.client import administration
 from materializer.client.chain import Chain
 from materializer.client.declaring import as_stored, replacement_by
 from materializer.client.explain import Explanation, explain
-from materializer.client.failures import read_failures, skipped_at
+from materializer.client.failures import read_failures
+from materializer.client.lookback import refuse_lossy_edit, refuse_lossy_rebuild
 from materializer.client.missing import refuse_emptying
 from materializer.client.overlay import InputUnsettled
+from materializer.client.preview import compare_now
 from materializer.client.reports import Report, read_report, read_reports, statuses_of, unknown
 from materializer.client.snapshots import documents_at, snapshot_of
-from materializer.client.verify import Partitions, Verification, compare
+from materializer.client.thawing import ThawPreview, preview_thaw, request_for, thaw_of
+from materializer.client.verify import Verification
 from materializer.client.view_storage import check_partition, read_record, rows_filter
 from materializer.client.waiting import Outcome, Patience, Until, Waiter
 from materializer.plan import Facts, Plan, PlanFallbacks, Setting, make_plan
@@ -36,7 +39,6 @@ from materializer.views.status import Status
 from storage.log import LOGS, log_id
 from storage.server.bound_sessions import unbound_read, unbound_write
 from storage.server.driver import Database, Document, bookkeeping, pause, resolved
-from storage.server.faults import Fault, fault_of
 from storage.server.retries import retried
 from storage.values.form import DEFAULT_PARTITION_FIELD
 
@@ -66,13 +68,15 @@ class Views:
     async def declare(self, definition: Mapping[str, Any], *, force: bool = False) -> None:
         """Check the view, and store it in place of any with its name. If `paused` is omitted, it is kept.
 
-        Only with `force` may a view that has rows begin to read a collection that does not exist.
+        Only with `force` may a view that has rows begin to read a collection that does not exist, or a
+        view with `lookback` be edited so that it stops rather than lose rows.
         """
         document = as_stored(self._db, definition)
         view, _, facts = await self._plan(document)
         await check_syntax(self._db, view)
         if not force:
             await refuse_emptying(self._db, view, facts)
+            await refuse_lossy_edit(self._db, view)
         replacement = replacement_by(document)
         await resolved(bookkeeping(self._db, VIEWS).update_one({"_id": view.name}, replacement, upsert=True))
 
@@ -115,18 +119,54 @@ class Views:
         until: Until = "all",
         timeout: float | None = None,
         thaw: bool = False,
+        start: date | str | None = None,
+        end: date | str | None = None,
+        partition: Any = None,
+        lose_history: bool = False,
+        on_preview: Callable[[ThawPreview], None] | None = None,
         on_status: Callable[[Status], None] | None = None,
     ) -> builtins.list[Outcome]:
         """Rebuild views, and wait for them.
 
         `until="all"` raises at the first failure, `"settled"` gives every view's outcome, and `"first"` gives
-        the first to end. With `thaw`, frozen rows are recomputed too, and lost if their documents are gone.
-        `on_status` gets each view's status meanwhile, but gets `ok` only once that view has been rebuilt.
+        the first to end. `on_status` gets each view's status meanwhile, but gets `ok` only once that view has
+        been rebuilt.
+
+        With `thaw`, frozen rows are computed again too: those from `start` to `end` inclusive, of one
+        `partition` or all. `on_preview` is first told what that would do to each view. Unless `lose_history`
+        is set, this raises `ViewError` and requests nothing if a row's documents may be gone.
         """
         if until not in get_args(Until):
             raise ValueError(f"`until` is 'all', 'settled' or 'first', not {until!r}.")
-        patience = Patience(self._db, timeout)
-        return await self._waiter.refresh(_several(names), until, patience, on_status, thaw=thaw)
+        if not thaw and any(each is not None for each in (start, end, partition)):
+            raise ValueError("`start`, `end` and `partition` say what to thaw, so they need `thaw=True`.")
+        patience, chosen = Patience(self._db, timeout), _several(names)
+
+        async def checked() -> dict[str, Document]:
+            thaws, previews = {}, []
+            for name, report in (await read_reports(self._db, chosen)).items():
+                if not lose_history:
+                    await refuse_lossy_rebuild(self._db, report.definition, "refresh")
+                if not thaw:
+                    continue
+                check_partition(name, report.definition, partition)
+                view, plan, facts = await self._plan(
+                    report.definition, report.stored if report.is_current else {}
+                )
+                rows = thaw_of(plan, start, end, partition)
+                thaws[name] = request_for(rows, lose_history=lose_history)
+                if on_preview or not lose_history:
+                    previews.append(await preview_thaw(self._db, view, plan, facts, rows))
+                if on_preview:
+                    on_preview(previews[-1])
+            for preview in () if lose_history else previews:
+                preview.refuse_loss()
+            return thaws
+
+        thaws = await patience.persist(", ".join(chosen), checked)
+        return await self._waiter.refresh(
+            chosen, until, patience, on_status, thaws, lose_history=lose_history
+        )
 
     @unbound_read
     async def failures(self, name: str, *, partition: Any = None) -> builtins.list[Failure]:
@@ -199,19 +239,7 @@ class Views:
             "partition_field": field,
             "partition_by": view.partition_by,
         }
-        comparing = partial(compare, self._db, view, plan, next(iter(found), unowned), now, now)
-        try:
-            return (await comparing()).verification
-        except OperationFailure as error:
-            if plan.failures is None or fault_of(error) is not Fault.OF_THE_VIEW:
-                raise
-            # The view goes on without what fails, and the declared one has found out what that is.
-            lease = await resolved(bookkeeping(self._db, LEASES).find_one({"_id": view.name})) or {}
-            if not (skipped := await skipped_at(self._db, lease, None)):
-                raise
-        return (
-            await comparing(skipped, Partitions(None, lease["checkpoint"].get("stopped", ())))
-        ).verification
+        return (await compare_now(self._db, view, plan, next(iter(found), unowned), now)).verification
 
     @unbound_read
     async def filter(self, name: str) -> Document:
@@ -232,15 +260,20 @@ class Views:
         await administration.remove(self._db, name, purge=purge)
 
     @unbound_write
-    async def reset(self, names: Names | None = None) -> None:
-        """Rebuild the named views, or all views, and make every reader start over."""
+    async def reset(self, names: Names | None = None, *, lose_history: bool = False) -> None:
+        """Rebuild the named views, or all views, and make every reader start over.
+
+        Only with `lose_history` may a view with `lookback` lose the rows whose measurements have expired.
+        """
         chosen = builtins.list(await read_reports(self._db)) if names is None else _several(names)
         for name in chosen:
-            await read_report(self._db, name)
+            report = await read_report(self._db, name)
+            if not lose_history:
+                await refuse_lossy_rebuild(self._db, report.definition, "reset")
         for name in chosen:
             if record := await read_record(self._db, name):
                 await administration.begin_epoch(self._db, record)
-            await self._waiter.request_rerun(name)
+            await self._waiter.request_rerun(name, lose_history=lose_history)
 
     async def _edit(self, name: str, change: Document) -> None:
         views = bookkeeping(self._db, VIEWS)

@@ -20,12 +20,13 @@ from materializer.feed.shards import nudge_shards
 from materializer.records import NUDGE, REQUESTS, TICKS, VIEWS
 from materializer.views.definition import digest_of
 from materializer.views.status import Status
-from storage.server.driver import Database, bookkeeping, pause, resolved
+from storage.server.driver import Database, Document, bookkeeping, pause, resolved
 from storage.server.faults import is_forbidden, is_transient, message_of
 from storage.server.retries import error_of, retried
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.004, 0.2
 _REST = 2
+_MOST_THAWS = 100
 _SEE_STATUS = "See `materializer status`."
 _GRACE = 2.0
 """Seconds past the timeout that the server gets to answer, so that the error can tell the view's state."""
@@ -116,12 +117,18 @@ class Waiter:
         until: Until,
         patience: Patience,
         on_status: Callable[[Status], None] | None,
+        thaws: Mapping[str, Document],
         *,
-        thaw: bool,
+        lose_history: bool,
     ) -> list[Outcome]:
+        """`thaws` has what to thaw, by the name of the view."""
+
+        def request(name: str) -> Awaitable[Timestamp]:
+            return self.request_rerun(name, thaws.get(name), lose_history=lose_history)
+
         asked: dict[str, Timestamp] = {}
         return await patience.persist(
-            ", ".join(names), lambda: self._refresh(names, until, patience, on_status, asked, thaw)
+            ", ".join(names), lambda: self._refresh(names, until, patience, on_status, asked, request)
         )
 
     async def _refresh(
@@ -131,13 +138,13 @@ class Waiter:
         patience: Patience,
         on_status: Callable[[Status], None] | None,
         asked: dict[str, Timestamp],
-        thaw: bool,
+        request: Callable[[str], Awaitable[Timestamp]],
     ) -> list[Outcome]:
         outcomes: dict[str, Outcome] = {}
         for name in dict.fromkeys(names):
             try:
                 await read_report(self._db, name)
-                asked[name] = asked.get(name) or await self.request_rerun(name, thaw=thaw)
+                asked[name] = asked.get(name) or await request(name)
             except ViewError as error:
                 outcomes[name] = Outcome(name, None, error)
         await self._nudge()
@@ -159,11 +166,15 @@ class Waiter:
                 return [outcomes[name] for name in names]
             await patience.pause(late, reports.get(late))
 
-    async def request_rerun(self, name: str, *, thaw: bool = False) -> Timestamp:
+    async def request_rerun(
+        self, name: str, thaw: Document | None = None, *, lose_history: bool = False
+    ) -> Timestamp:
+        times = {field: {"$type": "timestamp"} for field in ["at", *["lose_history"] * lose_history]}
+        pushed = {"$push": {"thaws": {"$each": [thaw], "$slice": -_MOST_THAWS}}} if thaw else {}
         request = await resolved(
             bookkeeping(self._db, REQUESTS).find_one_and_update(
                 {"_id": name},
-                {"$currentDate": {field: {"$type": "timestamp"} for field in ["at", *["thaw"] * thaw]}},
+                {"$currentDate": times, **pushed},
                 upsert=True,
                 return_document=ReturnDocument.AFTER,
             )

@@ -25,6 +25,7 @@ class Reading(NamedTuple):
     lag: float
     skipped: int
     stopped: int
+    late: int
     nodes: Sequence[Mapping[str, Any]]
 
 
@@ -67,6 +68,9 @@ class Metrics(Collector):
         stopped = GaugeMetricFamily(
             "materializer_view_stopped_partitions", "Partitions that a failure has stopped.", labels=["view"]
         )
+        late = GaugeMetricFamily(
+            "materializer_view_late", "Late documents that are missing from frozen rows.", labels=["view"]
+        )
         of_nodes = {
             name: kind(f"materializer_node_{name}", meaning, labels=["view", "node", "operator"])
             for name, (kind, meaning) in _OF_NODES.items()
@@ -75,12 +79,13 @@ class Metrics(Collector):
             for (number, node), (name, family) in product(enumerate(reading.nodes, 1), of_nodes.items()):
                 family.add_metric([reading.view, str(number), node["title"]], node[name])
             stopped.add_metric([reading.view], reading.stopped)
+            late.add_metric([reading.view], reading.late)
             skipped.add_metric([reading.view], reading.skipped)
             lag.add_metric([reading.view], reading.lag)
             rows.add_metric([reading.view], reading.rows)
             for name in _STATES:
                 state.add_metric([reading.view, name], name == reading.state)
-        yield from (lag, rows, state, skipped, stopped, *of_nodes.values())
+        yield from (lag, rows, state, skipped, stopped, late, *of_nodes.values())
         yield CounterMetricFamily(
             "materializer_stream_reconnects", "Times the stream broke.", self._reconnects()
         )

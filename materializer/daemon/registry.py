@@ -1,6 +1,7 @@
 """Every view of the database, planned, and how they depend on each other."""
 
 import asyncio
+import math
 from collections.abc import Callable, Iterable, Mapping, Set
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -22,6 +23,8 @@ from materializer.views.ties import Ties
 from storage.server.driver import Database, bookkeeping, find
 
 log = structlog.get_logger()
+
+_Lives = tuple[tuple[str, float], ...]
 
 
 @dataclass(frozen=True)
@@ -174,16 +177,20 @@ class Registry:
             follows = dict(map_reduce(inputs, lambda each: footprints[each].target, None, frozenset))
             of_group = {footprints[each].target for each in inputs.intersection(ties.group_of(name))}
             is_in_lane = ties.families[name] in in_lane
-            tied, old = (follows, of_group, is_in_lane, str(problem)), self._made.get(name)
+            lives = self._lives(name, ties) if not problem and spec.view.freeze else ()
+            tied, old = (follows, of_group, is_in_lane, str(problem), lives), self._made.get(name)
             if old is None or old.alone is not spec or old.ties != tied:
                 new = replace(spec, problem=problem, follows=follows, is_in_lane=is_in_lane)
-                old = _Made(spec, tied, await self._following(new, of_group) if follows else new)
+                old = _Made(
+                    spec, tied, await self._following(new, of_group, lives) if follows or lives else new
+                )
             made[name] = old
         self.specs, self.ties, self._made = {name: each.spec for name, each in made.items()}, ties, made
 
-    async def _following(self, spec: Spec, of_group: Set[str]) -> Spec:
+    async def _following(self, spec: Spec, of_group: Set[str], lives: _Lives) -> Spec:
         """Plan a view again for those that it follows. `of_group` has the targets of its own group."""
-        spec = await self._with_plan(spec, replace(spec.plan.setting, followed=tuple(sorted(spec.follows))))
+        setting = replace(spec.plan.setting, followed=tuple(sorted(spec.follows)), lives=lives)
+        spec = await self._with_plan(spec, setting)
         unreadable = of_group if spec.plan.needs_one_snapshot else of_group - spec.plan.only_scanned
         if spec.problem or not unreadable:
             return spec
@@ -192,6 +199,21 @@ class Registry:
             "$geoNear or a $text search, can only read rows that have committed."
         )
         return replace(spec, problem=ViewError(cause, "Remove `together` from this view.", code="refused"))
+
+    def _lives(self, name: str, ties: Ties) -> _Lives:
+        """How long the rows of a view's inputs stay whole: for ever if they freeze, else as their sources."""
+        lives: dict[str, float] = {}
+        for direct in filter(lambda each: self._alone[each].planned, ties.upstream[name]):
+            reached, found = [direct], []
+            for spec in filter(lambda each: each.planned, map(self._alone.__getitem__, reached)):
+                found.append(math.inf if spec.view.freeze else spec.plan.shortest_life)
+                reached += (
+                    () if spec.view.freeze else sorted(set(ties.upstream[spec.name]).difference(reached))
+                )
+            if known := list(filter(None, found)):
+                target = self._alone[direct].view.target
+                lives[target] = min(*known, lives.get(target, math.inf))
+        return tuple(sorted(lives.items()))
 
     def _footprint(self, spec: Spec, storages: Set[str]) -> Footprint:
         declared = spec.declared

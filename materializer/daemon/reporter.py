@@ -11,7 +11,7 @@ from pymongo.errors import BulkWriteError, PyMongoError
 
 from materializer.daemon.host import Host
 from materializer.daemon.metrics import Reading
-from materializer.daemon.worker.status import skipped_of
+from materializer.daemon.worker.status import late_of, skipped_of
 from materializer.daemon.worker.worker import Worker
 from materializer.feed.cuts import Cut
 from materializer.records import STATUS, VIEWS
@@ -157,6 +157,7 @@ class Reporter:
                 max(lag, 0.0),
                 skipped,
                 stopped,
+                late_of(worker.lease),
                 worker.status.nodes(worker.lease),
             )
 

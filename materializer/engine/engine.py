@@ -15,10 +15,12 @@ from materializer.engine.committer import Committer
 from materializer.engine.context import StepContext
 from materializer.engine.dirty import Dirty
 from materializer.engine.failures.diagnosis import Diagnosis, unless_in_doubt
-from materializer.engine.freezer import Freezer, with_stopped
+from materializer.engine.freezer import Freezer
 from materializer.engine.inheritance import check_inheritable, inherit, needs_inheriting
 from materializer.engine.inputs import InputRows
+from materializer.engine.late import LateSearch
 from materializer.engine.limits import StepLimits
+from materializer.engine.lookback import LookbackGuard
 from materializer.engine.pending import PendingWrites
 from materializer.engine.progress import progress_of
 from materializer.engine.request import StepRequest
@@ -69,6 +71,7 @@ class Engine:
             fingerprint,
         )
         self._timeout = target.view.timeout or limits.settings.timeout
+        self._lookback = LookbackGuard(target, lease)
 
     async def resume(self) -> Cause | None:
         """Carry on from the lease's checkpoint, which is of this definition, or give why not."""
@@ -140,7 +143,8 @@ class Engine:
 
     async def step(self, request: StepRequest) -> None:
         """Do one piece of the view's work: a step, or a part of a build on the server."""
-        old_tables = self.lease.tables
+        old_tables, seen = self.lease.tables, self._seen_until(request)
+        await self._lookback.before_step(request.cut, rebuilds=request.since is None)
         state = await self._state_for(request)
         context = await self._context(request, state)
         step = Step(
@@ -157,17 +161,25 @@ class Engine:
             async with self._computing(step, deadline):
                 await self._diagnosis.check_culprit(step.diagnosing)
                 if request.moves_on or request.since is None:
-                    await self._move_on(step, request, state)
+                    await self._move_on(step, request, state, seen)
             if await builder.takes_over():
                 await self._commit_all(builder.write_sets(), step, request, None)
             else:
                 last = await self._commit_all(step.write_sets(), step, request, deadline)
                 await self._after(last, step, request)
+        await self._lookback.after_step(is_whole=not self.has_work)
         if old_tables not in (None, state.tables):
             await drop_tables(self.target.db, self.lease.view, self.lease.term, state.tables)
         if self.lacks_indexes and not self.has_work:
             await create_indexes(self.target)
             self.lacks_indexes = False
+
+    def _seen_until(self, request: StepRequest) -> Timestamp | None:
+        """The cut up to which steps have been told of all changes."""
+        if request.since is None:
+            return max(filter(None, [request.right_at, self.lease.time]), default=None)
+        is_in_parts = self.state is not None and self.state.first_waiting_node is not None
+        return self.lease.time if is_in_parts else request.since
 
     async def _state_for(self, request: StepRequest) -> ViewState:
         """The state at the request's cut, before any change is noted."""
@@ -183,7 +195,6 @@ class Engine:
             state.rebuilt = request.cut
         if state.is_whole:
             state.right_at, state.noted, self._limits.size = request.since, None, self._limits.rows
-            state.freezing = with_stopped(state.freezing, state.stopped, is_whole=True)
         if request.moves_on and request.collections_with_more is not None:
             readers = self.plan.first_readers
             state.first_waiting_node = min(
@@ -209,8 +220,10 @@ class Engine:
             prefix, plan.fallbacks, self._fingerprint, request.refresh, request.cut, dirty, noted=request.cut
         )
         state.together = last.get("together")
-        old = with_stopped(last.get("freezing", {}), last.get("stopped", ()), is_whole=False)
-        state.freezing = await self._freezer.for_build(old, request.right_at or lease.right_at)
+        is_edit = (last.get("fingerprint") or "").partition(".")[0] != self._fingerprint.partition(".")[0]
+        state.freezing = await self._freezer.for_build(
+            last, request.right_at or lease.right_at, is_edit=is_edit
+        )
         self._limits.size = self._limits.rows
         await Tables(db, plan, prefix).create()
         context = await self._context(request, state)
@@ -245,12 +258,20 @@ class Engine:
             share=request.turn.share,
         )
 
-    async def _move_on(self, step: Step, request: StepRequest, state: ViewState) -> None:
+    async def _move_on(
+        self, step: Step, request: StepRequest, state: ViewState, seen: Timestamp | None
+    ) -> None:
         """Note the request's changes, and give up a plan that cannot keep up with them."""
         changed = state.inputs.move_on(
             step.context.inputs, request.changed, keeps_times=self.plan.reads_the_past
         )
         await step.hold(request.held)
+        if horizon := step.context.horizon:
+            behind = (each.right_at for each in (horizon.behind or {}).values())
+            left_at = horizon.right_at or min(filter(None, behind), default=request.cut)
+            search = LateSearch(step.context, self.target.view, state.freezing, seen or left_at)
+            await search.through(changed, request.replay, is_all=request.since is not None)
+            state.freezing = search.freezing
         if request.since is None:
             return
         index = state.next_to_run

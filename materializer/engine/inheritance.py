@@ -40,7 +40,8 @@ def check_inheritable(plan: Plan, old: Document) -> None:
     if len(old["dirty"]) != len(plan.nodes):
         raise ViewError(
             "The view has to be built again, which would lose any rows whose measurements have expired.",
-            "Copy the old rows that you need to another collection, and then run `materializer refresh`.",
+            "Give the view a `freeze`, and run `materializer refresh`. Add `--lose-history` in place of that "
+            "if you can do without those rows.",
             code="refused",
         )
 

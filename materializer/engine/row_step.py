@@ -12,7 +12,8 @@ from materializer.engine.context import StepContext
 from materializer.engine.dirty import Dirty
 from materializer.engine.failures.skips import Skips, failure_of
 from materializer.engine.failures.stopping import prefix_in
-from materializer.engine.freezer import once_whole, with_kept
+from materializer.engine.freezer import once_whole, with_kept, with_partial
+from materializer.engine.late import with_outgrown
 from materializer.engine.limits import StepLimits
 from materializer.engine.rows import RowComparison, key_of_row, stored_page
 from materializer.engine.selecting import Attempt, next_range, some_keys
@@ -53,6 +54,8 @@ class RowStep:
         self._old_rows: list[Encoded] = []
         self._is_empty = False
         self._comparison: RowComparison | None = None
+        self._freezing = state.freezing
+        """That of the write set before it was whole, as a refused row can still stop a partition."""
         self._released: Set[str] = frozenset()
         """Partitions that the last node had stopped. The next step compares all their rows at once."""
 
@@ -136,6 +139,7 @@ class RowStep:
             return WriteSet(state, pending)
         changes = self._comparison.diff.changes if self._comparison else Changes()
         write_set = WriteSet(self._state_after(), pending, RowWrites(changes, state))
+        self._freezing = write_set.state.freezing
         self._settle(write_set)
         is_range = self._attempt is not None and not isinstance(self._attempt.selection, Keys)
         if self._attempt and (write_set.state.is_whole or (is_range and state.phase is Phase.WRITING)):
@@ -160,11 +164,16 @@ class RowStep:
     def _state_after(self) -> ViewState:
         if self._attempt is None or self._comparison is None:
             return self._state
+        findings = self._comparison.diff.findings
+        # Also in the state for part of the rows, since one that is stored is frozen and not found again.
+        self._state.freezing = with_partial(self._state.freezing, findings)
         after, (_, selection, size) = self._state.copy(), self._attempt
         held = {*after.stopped, *self._released}
-        if kept := [key for prefix, key in self._comparison.diff.findings.kept if prefix not in held]:
-            log.warning("frozen_rows_kept", view=self._target.view.name, rows=len(kept), keys=kept[:10])
-            after.freezing = with_kept(after.freezing, len(kept))
+        if kept := [date for prefix, date in findings.kept if prefix not in held]:
+            log.warning("frozen_rows_kept", view=self._target.view.name, rows=len(kept))
+            after.freezing = with_kept(after.freezing, kept)
+        if findings.outgrown:
+            after.freezing = with_outgrown(after.freezing, findings, self._context)
         if self._dirty is None:
             after.looked_through = raw.key_of(raw.stored_id(self._old_rows[-1])) if self._old_rows else None
             after.phase = Phase.REMOVING if self._old_rows else Phase.WRITING
@@ -192,7 +201,8 @@ class RowStep:
         self._skips.check(is_whole=state.is_whole)
         if state.is_whole:
             state.phase, state.right_at = Phase.STEPPING, self._context.as_of
-            state.freezing = once_whole(state.freezing)
+            rule, horizon = self._target.view.freeze, self._context.horizon
+            state.freezing = once_whole(self._freezing, rule, horizon, state.stopped)
 
     def _check_size(self, write_set: WriteSet) -> None:
         assert write_set.rows is not None

@@ -24,7 +24,7 @@ def untagged(expression: Any, hidden: str = TAG) -> Any:
 def carrying(stage: Stage, hidden: str = TAG) -> Pipeline:
     """Give stages that do to a tagged document what this row-local stage does to a plain one."""
     if parts(stage)[0] == "$redact" or "$jsonSchema" in operators(stage):
-        return _aside(stage, hidden)
+        return alone(stage, hidden)
     stage = map_expressions(stage, lambda expression: untagged(expression, hidden))
     name, spec = parts(stage)
     if name in REPLACERS:
@@ -34,15 +34,15 @@ def carrying(stage: Stage, hidden: str = TAG) -> Pipeline:
     return [stage]
 
 
-def _aside(stage: Stage, hidden: str) -> Pipeline:
+def alone(stage: Stage, hidden: str = TAG) -> Pipeline:
     """Slow, but right for any stage: run it on each document alone, in a sub-pipeline."""
     out = f"{hidden}_out"
-    alone = {
+    on_its_own = {
         "let": {"it": untagged("$$ROOT", hidden)},
         "pipeline": [{"$documents": ["$$it"]}, stage],
         "as": out,
     }
-    return [{"$lookup": alone}, {"$unwind": f"${out}"}, with_tag(f"${out}", hidden=hidden)]
+    return [{"$lookup": on_its_own}, {"$unwind": f"${out}"}, with_tag(f"${out}", hidden=hidden)]
 
 
 def with_tag(root: Any, tag: Any = None, *, hidden: str = TAG) -> Stage:

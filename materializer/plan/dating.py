@@ -77,7 +77,7 @@ def dating_of(pipeline: Pipeline, field: str) -> Dating:
         f"`freeze` needs a date in {field!r}, {_fault(shape)}.",
         f"Set `freeze.field` to {dates[0]!r}."
         if dates
-        else f"Name a field that is a date, {_EXAMPLE}, or a text such as 2025-01, 2025-01-31 or 2025-01-31T08.",
+        else f"Name a field that is a date, {_EXAMPLE}, or a text such as 2025-01 or 2025-01-31.",
         code="refused",
     )
 
@@ -158,7 +158,7 @@ def _entries(spec: Mapping[str, Any], above: Path = ()) -> Iterator[tuple[Path, 
             yield above + path_of(name), value
 
 
-def _projected(spec: Mapping[str, Any], row: Shape) -> Shape:
+def _projected(spec: dict[str, Any], row: Shape) -> Shape:
     entries = list(_entries(spec))
     result = row
     if not is_exclusion(spec):

@@ -28,6 +28,8 @@ class Setting:
     """Whether the server's `$densify` fills fixed bounds even if no document has a value."""
     followed: Sequence[str] = ()
     """The collections that are targets of views which it follows. Each is read at a time of its own."""
+    lives: Sequence[tuple[str, float]] = ()
+    """For a view with `freeze`: the targets of other views, each with the seconds until its rows shrink."""
 
 
 @dataclass(frozen=True)
@@ -97,6 +99,8 @@ class Plan:
     """The fewest seconds after a row's date at which a TTL index removes one of its documents, if known."""
     dating: Dating | None
     """What the date in `freeze.field` stands for. None with no `freeze`."""
+    leaves_out_frozen: bool
+    """Whether the documents that only frozen rows need are filtered out before a `$group`."""
     partitioning: Partitioning | None
     """Under `partition_by`, where every document of the pipeline carries its partition."""
     unpartitioned: frozenset[str]

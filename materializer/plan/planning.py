@@ -38,6 +38,7 @@ def make_plan(
     view: Definition, facts: Mapping[str, Facts], setting: Setting, fallbacks: PlanFallbacks = _NO_FALLBACKS
 ) -> Plan:
     """`facts` covers every name that the view reads, also through standard views."""
+    facts = {**facts, **{name: replace(facts[name], expires_after=life) for name, life in setting.lives}}
     collation = view.collation or facts[view.source].collation or SIMPLE
     collated = collation["locale"] != "simple"
     form = Form(view.partition, view.partition_field or setting.partition_field)
@@ -52,8 +53,10 @@ def make_plan(
         pipeline = rewrites.spell_out_fills(pipeline)
         pipeline = rewrites.stabilise_order(rewrites.stabilise_arrays(pipeline), view.key_fields or ())
         pipeline = rewrites.hoist_partial_reads(pipeline)
-        if view.freeze and not view.lookback and view.mode != "rerun":
+        # A time series gives no events, so its late documents show only in the rows that they would change.
+        if view.freeze and facts[source].kind != "timeseries" and view.mode != "rerun":
             pipeline = rewrites.leave_out_frozen(pipeline, view.freeze)
+    leaves_out_frozen = any(isinstance(stage, Unfrozen) for stage in pipeline)
 
     lowering = Lowering(partial(_collections_read, facts), settles_order=fallbacks.refusal is None)
     fields, unseen = _fields(source, pipeline, facts)
@@ -125,6 +128,7 @@ def make_plan(
         warnings=tuple(expiry_warnings(view, source, facts[source], pipeline)),
         shortest_life=shortest_life(facts[source], (facts[name] for name in fields), dating),
         dating=dating,
+        leaves_out_frozen=leaves_out_frozen,
         failures=FAILURES if view.on_error == "skip" or partitioning else None,
         partitioning=partitioning,
         unpartitioned=frozenset(view.unpartitioned),

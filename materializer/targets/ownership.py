@@ -7,6 +7,7 @@ from materializer.errors import ViewError
 from materializer.plan import Plan
 from materializer.records import FORMAT, TARGETS, VIEWS
 from materializer.records.format import readable
+from materializer.targets.freeze_record import leave_freezing
 from materializer.targets.occupancy import refuse_unfit_target
 from materializer.targets.placement import Placement
 from materializer.views.definition import Definition
@@ -35,6 +36,8 @@ async def acquire(db: Database, view: Definition, plan: Plan, placement: Placeme
     for record in await find(records, rivals):
         if record["owner"] not in (None, view.name) and await _still_wants(db, record):
             raise _taken(view, record, same_partition=record["partition_field"] == partition_field)
+        if record["owner"] not in (None, view.name):
+            await leave_freezing(db, record["owner"])
         old = readable(record) if record["_id"] == placement.id else old
     await refuse_unfit_target(db, view, plan, placement, old)
     if old is None:
@@ -57,7 +60,8 @@ async def acquire(db: Database, view: Definition, plan: Plan, placement: Placeme
             raise OwnershipLost(f"Another view took {view.target!r} at the same moment.") from None
         await give_up(db, view.name, keep=placement.id)
         await records.update_many({"owner": None, "left_by": view.name}, {"$set": {"left_by": None}})
-    return {**(old or {}), **fields}
+        return {**await records.find_one({"_id": placement.id}), **fields}
+    return old
 
 
 async def give_up(db: Database, view: str, keep: str | None = None) -> None:
@@ -66,6 +70,7 @@ async def give_up(db: Database, view: str, keep: str | None = None) -> None:
     The last target of a removed view is `left_by` it, so that its rows can still be purged by its name.
     """
     records = bookkeeping(db, TARGETS)
+    await leave_freezing(db, view, keep)
     for record in await find(records, {"owner": view, "_id": {"$ne": keep}}):
         await disown(Log(db, record["target"], record["partition"]), view)
         if record.get("partition_by"):

@@ -35,14 +35,25 @@ class Pair(NamedTuple):
         return self.target.change(self.key, document, old, renumber=renumber)
 
 
+class Dated(NamedTuple):
+    """The partition and the date of a frozen row."""
+
+    prefix: str
+    date: float
+
+
 @dataclass
 class Findings:
     """What a comparison has met that the view's status has to tell."""
 
     unfit: list[tuple[str, ViewError]] = field(default_factory=list)
     """Keys with several rows or no date to freeze by, where that stops only their partition."""
-    kept: list[tuple[str, str]] = field(default_factory=list)
-    """The prefixes and keys of rows that have frozen since they were last right, and differ now."""
+    kept: list[Dated] = field(default_factory=list)
+    """Rows that have frozen since they were last right, and differ now."""
+    outgrown: set[Dated] = field(default_factory=set)
+    """Rows that froze earlier and differ now, if no event can tell of late documents."""
+    partial: set[float] = field(default_factory=set)
+    """The dates of rows that are written though some of their documents may have expired."""
 
     def refuse(self, prefix: str, key: str, error: ViewError) -> None:
         """Stop the key's partition or, if the view has none, the view."""

@@ -10,9 +10,12 @@ from storage.server.driver import Document
 
 @dataclass(frozen=True)
 class Failure:
-    """A document, group or row that makes the pipeline fail or that the target refuses, with the cause."""
+    """A document, group or row that makes the pipeline fail or that the target refuses, with the cause.
 
-    kind: Literal["document", "group", "window", "row"]
+    One of the kind `late` is a document that came for frozen rows or, with no `collection`, several.
+    """
+
+    kind: Literal["document", "group", "window", "row", "late"]
     collection: str | None
     """Where a document is, or the target of a row."""
     key: Any
@@ -25,7 +28,9 @@ class Failure:
     def subject(self) -> str:
         """What fails, in words such as `the document of 'orders' with _id 17`."""
         key = json_util.dumps(self.key, json_options=json_util.RELAXED_JSON_OPTIONS, ensure_ascii=False)[:300]
-        if self.kind != "document":
+        if self.kind == "late" and self.collection is None:
+            return "late documents"
+        if self.kind not in ("document", "late"):
             return f"the {self.kind} with the key {key}"
         return f"the document{f' of {self.collection!r}' if self.collection else ''} with _id {key}"
 

@@ -18,3 +18,10 @@ def parse_partition(text: str) -> Any:
             bson.encode({"partition": partition})
             return partition
     return text
+
+
+def partition_text(partition: Any) -> str:
+    """The text that `parse_partition` reads as this value."""
+    if isinstance(partition, str) and parse_partition(partition) == partition:
+        return partition
+    return json_util.dumps(partition, json_options=json_util.RELAXED_JSON_OPTIONS, ensure_ascii=False)

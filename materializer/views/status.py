@@ -1,6 +1,7 @@
 """A view's status as clients report it."""
 
 from dataclasses import dataclass, fields
+from datetime import datetime
 from typing import Any
 
 from bson import Timestamp
@@ -54,6 +55,10 @@ class Status:
     """The name that it shares with the views that commit in one transaction with it."""
     plain_inputs: tuple[str, ...] = ()
     """Those of its `inputs` that are paused or periodic, and so count as the collections that they are."""
+    late: int = 0
+    """How many inserts and updates came for rows that had frozen, and are missing from them."""
+    partial: tuple[datetime, ...] = ()
+    """The dates of rows that were computed after some of their documents may have expired."""
 
     def as_dict(self) -> dict[str, Any]:
         plain = {field.name: getattr(self, field.name) for field in fields(self)}

@@ -202,7 +202,7 @@ async def test_failures_lists_what_is_skipped_and_a_thaw_recomputes_frozen_rows(
     assert "1 frozen row" in (await cli("verify", "view")).out
     await db.orders.delete_many({})
     assert "has 1 row" in (await cli("refresh", "view")).out
-    assert "has 0 rows" in (await cli("refresh", "view", "--thaw")).out
+    assert "has 0 rows" in (await cli("refresh", "view", "--thaw", "--lose-history")).out
 
 
 async def test_changes_verify_and_failures_take_a_partition(cli, harness, db):

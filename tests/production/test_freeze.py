@@ -112,7 +112,7 @@ async def test_nothing_but_a_thaw_changes_a_frozen_row(harness, limits):
         assert (await client.preview(view)).extra <= 4
         await client.declare(view)
     await check()
-    await client.refresh(VIEWS, thaw=True)
+    await client.refresh(VIEWS, thaw=True, lose_history=True)
     frozen = [await of_some(db, view, OLD) for view in views]
     await db.events.delete_many(OLD)
     await check()
@@ -208,10 +208,10 @@ async def test_after_an_outage_a_row_catches_up_unless_its_documents_may_have_ex
     assert not metric(daemon, "fallbacks_total")
 
 
-@pytest.mark.parametrize("field", ["_id.dya", "n"])
-async def test_a_field_that_is_no_date_is_an_error(harness, daemon, field):
+@pytest.mark.parametrize("field", ["ta", "v"])
+async def test_a_field_that_only_the_documents_show_to_be_no_date_is_an_error(harness, daemon, field):
     await stock(harness.db)
-    await declare(harness, "view", pipeline=DAILY, freeze={**FREEZE, "field": field})
+    await declare(harness, "view", pipeline=[], freeze={**FREEZE, "field": field})
     with pytest.raises(ViewError, match=f"needs a date in '{field}'"):
         await harness.views.wait("view", timeout=PATIENCE)
 
@@ -220,7 +220,6 @@ async def test_a_field_that_is_no_date_is_an_error(harness, daemon, field):
     ("fields", "warning"),
     [
         ({}, "expire after 7d, and the view's rows will shrink"),
-        ({"freeze": {**FREEZE, "after": "8d"}}, "rows freeze only after 8d"),
         ({"freeze": FREEZE}, None),
         ({"pipeline": [{"$match": {"kind": 1}}]}, None),
     ],
@@ -258,7 +257,7 @@ async def test_an_unfinished_build_in_another_target_thaws_nothing_in_this_one(h
 
 
 @pytest.mark.parametrize(
-    ("source", "joined", "life"), [(None, 99, None), (0, 99, None), (50, 0, None), (50, 9, 9)]
+    ("source", "joined", "life"), [(None, 99, None), (0, 99, None), (10**7, 0, None), (10**7, 9, 9)]
 )
 def test_the_ttl_of_a_joined_collection_does_not_vouch_for_the_source(source, joined, life):
     view = Definition.parse({"_id": "view", "source": "events", **VIEWS["distinct"]})

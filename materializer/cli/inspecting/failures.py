@@ -13,7 +13,7 @@ def failures(
     database: DatabaseName = None,
     config: Config = None,
 ) -> None:
-    """List the documents, groups and rows that a view skips or has stopped at, each with its cause."""
+    """List the documents, groups and rows that a view skips or has stopped at, and its late documents."""
     found = with_views(uri, database, config, lambda views, _: views.failures(name, partition=partition))
     if json:
         show_json([failure.document() for failure in found])

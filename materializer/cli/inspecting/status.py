@@ -76,6 +76,10 @@ def _show_all(statuses: list[Status]) -> None:
                 styled(f"{each.name}: ", "yellow"),
                 f"{counted(each.kept, 'row')} froze during an outage, and may lack writes.",
             )
+        if each.late:
+            say(styled(f"{each.name}: ", "yellow"), f"{each.late:,} late. See `materializer failures`.")
+        if each.partial:
+            say(styled(f"{each.name}: ", "yellow"), f"The rows of {_dates(each)} may lack expired documents.")
     if any(each.state == "unserved" and each.error_code not in _HINDRANCES for each in statuses):
         say("No live daemon holds an unserved view. Start one for its queue with `materializer run`.")
 
@@ -91,6 +95,8 @@ def _show_one(view: Status) -> None:
         "rows": f"{view.rows:,}",
         "skipped": f"{view.skipped:,}" if view.skipped else None,
         "frozen early": f"{view.kept:,}" if view.kept else None,
+        "late": f"{view.late:,}" if view.late else None,
+        "partly expired": _dates(view),
         "tables": f"{view.table_bytes:,} bytes" if view.table_bytes else None,
         "target": view.target,
         "partition": None if view.partition is None else spelt(view.partition),
@@ -135,6 +141,11 @@ def state_of(view: Status) -> Text:
     """Give a view's state in its colour, with the progress and phase of a build."""
     progress = "" if view.progress is None else f" {view.progress:.0%}"
     return styled(view.state + progress + phase_of(view), _COLOURS.get(view.state, "red"))
+
+
+def _dates(view: Status) -> str:
+    texts = [date.replace(tzinfo=None).isoformat().removesuffix("T00:00:00") for date in view.partial]
+    return f"{texts[0]} to {texts[-1]}" if len(texts) > 2 else " and ".join(texts)
 
 
 def _lag(view: Status) -> str:

@@ -55,7 +55,7 @@ async def _verified(views: Views, name: str, timeout: float | None, partition: A
             raise
         raise ViewError(
             f"The view {name!r} cannot be verified, because its pipeline fails: {message_of(error)}.",
-            "Correct the document. It may be one that the view itself does not read, as under a frozen row.",
+            "Correct the document. It may be one that the view itself does not read.",
             code="pipeline_failed",
         ) from None
 

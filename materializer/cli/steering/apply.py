@@ -23,12 +23,14 @@ from materializer.cli.view_files import (
     refuse_unread,
 )
 from materializer.client import Views
+from materializer.client.lookback import refuse_lossy_edit
 from materializer.deploy import sets
 from materializer.deploy.changes import Change, RowLimit, changes_of, count_rows
 from materializer.deploy.declared import read_declared
 from materializer.deploy.losses import emptying, target_refusal
 from materializer.deploy.ties import new_refusals
 from materializer.deploy.writing import too_large, write
+from materializer.views.definition import Definition
 from storage.server.driver import Database
 
 _ROW_LIMIT = re.compile(r"\s*(?:([0-9]{1,18})|([0-9]{1,3}(?:\.[0-9]{1,9})?)\s*%)\s*")
@@ -63,7 +65,10 @@ def apply(
         ),
     ] = None,
     force: Annotated[
-        bool, Option("--force", help="Let a view that has rows read a collection that does not exist.")
+        bool,
+        Option(
+            "--force", help="Let a view that has rows read a missing collection, or stop for --lose-history."
+        ),
     ] = False,
     wait: Annotated[bool, Option("--wait", help="Return only once the views are current.")] = False,
     timeout: Timeout = None,
@@ -114,6 +119,8 @@ def apply(
             _too_many(each, max_remove) for each in edits if max_remove and max_remove.is_exceeded_by(each)
         ]
         refuse(list(filter(None, [*faults, too_large(edits)])))
+        for file in (each.file for each in edits if each.file and not force):
+            await refuse_lossy_edit(db, Definition.parse(file.definition))
         if dry_run:
             return
         if set_name and leftovers.removable:

@@ -5,7 +5,7 @@ from typing import Annotated
 from typer import Argument, BadParameter, Option
 
 from materializer.cli.connection import with_views
-from materializer.cli.options import Config, DatabaseName, Uri
+from materializer.cli.options import Config, DatabaseName, LoseHistory, Uri
 from materializer.cli.output import counted, say
 from materializer.client import Views
 from storage.server.driver import Database
@@ -14,6 +14,7 @@ from storage.server.driver import Database
 def reset(
     names: Annotated[list[str] | None, Argument(metavar="[NAME]...", help="The views.")] = None,
     every: Annotated[bool, Option("--all", help="Every view of the database.")] = False,
+    lose_history: LoseHistory = False,
     uri: Uri = None,
     database: DatabaseName = None,
     config: Config = None,
@@ -26,7 +27,7 @@ def reset(
         raise BadParameter("name views or pass --all, one of the two.", param_hint="NAME")
 
     async def work(views: Views, _: Database) -> int:
-        await views.reset(names or None)
+        await views.reset(names or None, lose_history=lose_history)
         return len(set(names) if names else await views.list())
 
     count = with_views(uri, database, config, work)

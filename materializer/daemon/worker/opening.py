@@ -15,7 +15,7 @@ from materializer.errors import ViewError
 from materializer.plan import Plan, PlanFallbacks, make_plan
 from materializer.records import REQUESTS, STATUS, TARGETS
 from materializer.records.leases import Lease
-from materializer.targets.freezing import keep_rule
+from materializer.targets.freeze_record import keep_rule, leave_freezing
 from materializer.targets.generations import GenerationsTarget
 from materializer.targets.indexes import create_indexes, keep_indexes
 from materializer.targets.occupancy import refuse_expiry
@@ -44,11 +44,12 @@ async def open_view(
         plan = await asyncio.to_thread(make_plan, view, spec.facts, setting, fallbacks)
     await take_partials(lease)
     record = await acquire(host.db, view, plan, placement)
-    floors = await keep_rule(host.db, {"_id": placement.id, **record}, view.freeze, host.feed.cut)
-    if floors and view.form != "versioned":
+    heritage = await keep_rule(host.db, record, view.freeze, plan, lease.checkpoint, host.feed.cut)
+    if heritage.floors and view.form != "versioned":
         raise ViewError(
             "The target has frozen rows, which the form 'generations' would lose.",
-            "Change the form back. If you can do without them, run `materializer refresh --thaw` first.",
+            "Change the form back. If you can do without them, first run `materializer refresh --thaw "
+            "--lose-history`.",
             code="refused",
         )
     if record["form"] != view.form:
@@ -66,7 +67,7 @@ async def open_view(
         target,
         recovery.limits,
         recovery.diagnosis,
-        Freezer(target, floors),
+        Freezer(target, heritage),
         str(fingerprint),
     )
     try:
@@ -114,6 +115,7 @@ async def clean_up(host: Host, lease: Lease) -> None:
     await lease.confirm()
     await drop_partials(host.db, lease.view, lease.term)
     await bookkeeping(host.db, REQUESTS).delete_one({"_id": lease.view})
+    await leave_freezing(host.db, lease.view)
     await lease.forget()
     await give_up(host.db, lease.view)
     await drop_tables(host.db, lease.view, lease.term, None)

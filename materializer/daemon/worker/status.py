@@ -13,8 +13,10 @@ from materializer.errors import ViewError
 from materializer.plan import Plan
 from materializer.records import FORMAT
 from materializer.records.leases import Lease
+from materializer.targets.late_spans import count_late
 from materializer.targets.naming import partition_in
 from materializer.targets.placement import Placement
+from materializer.targets.row_dates import as_datetime
 from materializer.views.failure import Failure
 from storage.server.driver import Document
 
@@ -99,6 +101,7 @@ class ViewStatus:
     def document(self, daemon: str, lease: Lease, now: datetime | None) -> Document:
         assert self.spec.declared is not None
         plan, state, together = self.plan, self.state, self.spec.declared.together
+        freezing = lease.checkpoint.get("freezing", {})
         status = {
             "_id": self.spec.declared.id,
             "state": state,
@@ -108,7 +111,9 @@ class ViewStatus:
             "rows": lease.rows,
             "table_bytes": sum(lease.checkpoint.get("sizes", {}).values()),
             "skipped": skipped_of(lease),
-            "kept": lease.checkpoint.get("freezing", {}).get("kept", 0),
+            "kept": freezing.get("kept", 0),
+            "late": late_of(lease),
+            "partial": list(map(as_datetime, freezing.get("partial", ()))),
             "stopped": list(map(partition_in, sorted(lease.checkpoint.get("stopped", ())))),
             "nodes": self.nodes(lease),
             "load": self.costs.load,
@@ -143,6 +148,10 @@ class ViewStatus:
 
 def skipped_of(lease: Lease) -> int:
     return skipped_in(lease.checkpoint.get("skipped", {}))
+
+
+def late_of(lease: Lease) -> int:
+    return count_late(lease.checkpoint.get("freezing", {}).get("late", ()))
 
 
 def wall_of(time: Timestamp) -> datetime:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from materializer.targets.freezing import Horizon
-from materializer.targets.pairs import Findings, Pair
+from materializer.targets.pairs import Dated, Findings, Pair
 from storage.values import raw
 from storage.values.raw import Encoded
 
@@ -24,29 +24,39 @@ class KeepFrozen:
                 allowed.append(self._kept(pair, frozen_row, findings))
             elif not (is_new and (pair.key in frozen_keys or self._is_too_late(pair, findings))):
                 allowed.append(pair)
+                date = self.horizon.date_in(pair.row) if pair.row else None
+                if date is not None and date < self.horizon.expired:
+                    findings.partial.add(date)
             elif pair.stored:
                 allowed.append(pair._replace(row=None))
         return allowed
 
     def _frozen_row(self, pair: Pair) -> Encoded | None:
         row = pair.target.form.load_raw(pair.stored) if pair.stored and pair.is_stored_row else None
-        return row if row and self.horizon.of(pair.prefix).is_frozen(row) else None
+        return row if row and self.horizon.is_frozen(row, pair.prefix) else None
 
     def _kept(self, pair: Pair, frozen_row: Encoded, findings: Findings) -> Pair:
         """The pair that leaves the stored row as it is, though that may still need a new number."""
         assert pair.stored is not None
-        if not self.horizon.of(pair.prefix).is_settled(frozen_row) and (pair.row is None or pair.change()):
-            findings.kept.append((pair.prefix, pair.key))
+        if not self.horizon.is_settled(frozen_row, pair.prefix):
+            findings.kept += [self._dated(pair, frozen_row)] if pair.row is None or pair.change() else []
+        elif pair.target.plan.has_no_events and pair.row and pair.change():
+            findings.outgrown.add(self._dated(pair, frozen_row))
         return pair._replace(row=frozen_row, stored_id=raw.wrap(raw.stored_id(pair.stored)))
 
     def _is_too_late(self, pair: Pair, findings: Findings) -> bool:
         """For a row that is not stored. One that has frozen during an outage is written, and reported."""
         assert pair.row is not None
-        horizon = self.horizon.of(pair.prefix)
-        if horizon.takes_old_rows or not horizon.is_frozen(pair.row):
+        if self.horizon.of(pair.prefix).takes_old_rows or not self.horizon.is_frozen(pair.row, pair.prefix):
             return False
-        # A row that only its content identifies may be the changed form of one that stays.
-        if horizon.is_settled(pair.row) or pair.target.plan.identity.kind == "content":
+        if self.horizon.is_settled(pair.row, pair.prefix):
+            findings.outgrown.update([self._dated(pair, pair.row)] * pair.target.plan.has_no_events)
             return True
-        findings.kept.append((pair.prefix, pair.key))
-        return False
+        findings.kept.append(self._dated(pair, pair.row))
+        # A row that only its content identifies may be the changed form of one that stays.
+        return pair.target.plan.identity.kind == "content"
+
+    def _dated(self, pair: Pair, frozen_row: Encoded) -> Dated:
+        date = self.horizon.date_in(frozen_row)
+        assert date is not None
+        return Dated(pair.prefix, date)

@@ -39,11 +39,11 @@ async def test_a_job_s_old_documents_are_not_overwritten(cli, harness, db, tmp_p
     assert [row["n"] async for row in db.daily.find()] == [1, 1]
 
 
-async def test_verify_says_that_the_pipeline_fails_under_a_frozen_row(cli, harness, db):
+async def test_verify_passes_over_a_bad_document_under_a_frozen_row(cli, harness, db):
     await harness.start()
     await harness.views.declare(VIEW)
     await harness.views.wait("daily", timeout=PATIENCE)
     await db.events.insert_one({"day": DAYS[0], "n": "twelve"})
     result = await cli("verify", "daily")
-    assert result.status == 1
-    assert "'daily' cannot be verified, because its pipeline fails" in result.err
+    assert result.status == 0
+    assert "leaves out 2 frozen rows" in result.out

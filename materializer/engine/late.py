@@ -1,0 +1,199 @@
+"""Finding *late* documents: inserts and updates that fall under dates which were frozen already.
+
+No step sees them, since it leaves out what only frozen rows need. So the changed documents go through the
+plan's probes, as they are now and as they were. A deleted one is only looked up by its `_id`, and not found.
+"""
+
+import asyncio
+import math
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+
+from bson import DatetimeMS, Timestamp
+from more_itertools import map_reduce
+from pymongo.errors import OperationFailure
+
+from materializer.engine.context import StepContext, chunks_of
+from materializer.engine.inputs import Changed, InputRows
+from materializer.engine.request import Replay
+from materializer.operators.base.keys import Keys
+from materializer.operators.base.queries import Query
+from materializer.pipeline.partitions import PARTITION
+from materializer.pipeline.stages import Pipeline
+from materializer.pipeline.tags import TAG
+from materializer.plan.date_probes import probes
+from materializer.targets.freezing import Thaw
+from materializer.targets.late_spans import Late, with_late, with_unread
+from materializer.targets.pairs import Findings
+from materializer.targets.row_dates import DAY, as_datetime
+from materializer.tasks import together
+from materializer.views.definition import Definition
+from storage.server.driver import Document
+from storage.server.faults import Fault, fault_of, is_refusal
+from storage.values import raw
+from storage.values.raw import Encoded, Key, Wrapped
+
+_LONGEST_REPLAY = 60.0
+"""Seconds. The step has yet to read its snapshot."""
+_FEW_FAILURES = 20
+_NO_PAST = (Fault.SNAPSHOT_GONE, Fault.SNAPSHOT_UNAVAILABLE)
+
+_Dates = set[tuple[Key, str, float]]
+"""Documents, each with a partition and a date that it falls under."""
+
+
+class LateSearch:
+    """Looks through the changes of one step, and counts the late ones in its `freezing`."""
+
+    def __init__(self, context: StepContext, view: Definition, freezing: Document, seen: Timestamp) -> None:
+        """Earlier steps have looked through all changes up to the cut `seen`."""
+        assert context.horizon is not None
+        self.freezing, self._horizon, self._plan = freezing, context.horizon, context.plan
+        # A join that a date needs may be read a moment early or late.
+        self._now = replace(context, is_diagnosing=True, inputs=replace(context.inputs))
+        self._then = replace(self._now, as_of=seen, inputs=InputRows())
+        self._may_fail = view.max_skipped if context.plan.failures else _FEW_FAILURES
+
+    async def through(self, changed: Changed, replay: Replay, *, is_all: bool) -> None:
+        """Unless the `changed` ids are all that there are, the others come from the oplog."""
+        if Thaw() in self._horizon.thaws or self._plan.has_no_events:
+            return
+        unnamed = [name for name in self._probes if not is_all or changed.get(name, ()) is None]
+        for name in self._probes.keys() - unnamed:
+            await self._among(name, changed.get(name) or ())
+        since, until = self._then.as_of, max(map(self._now.time_of, unnamed), default=self._then.as_of)
+        if since < until:
+            reads = {name: self._plan.inputs[name].fields for name in unnamed}
+            try:
+                async with asyncio.timeout(_LONGEST_REPLAY):
+                    is_whole = await replay(since, until, reads, self._among)
+            except TimeoutError:
+                is_whole = False
+            if not is_whole:
+                self._note_unread()
+
+    @cached_property
+    def _probes(self) -> dict[str, list[Pipeline]]:
+        return self._probes_for(filters=True)
+
+    def _probes_for(self, *, filters: bool) -> dict[str, list[Pipeline]]:
+        plan, fields = self._plan, [*self._horizon.fields, *[PARTITION] * bool(self._plan.partitioning)]
+        found = probes(plan.source, plan.as_written, fields, filters=filters)
+        return dict(map_reduce(found, lambda each: each[0], lambda each: each[1]))
+
+    async def _among(self, collection: str, ids: Collection[Wrapped]) -> None:
+        for chunk in chunks_of(Keys(list(map(raw.canonical, ids)))) if ids else ():
+            assert isinstance(chunk, Keys)
+            if late := list(_each_once(collection, await self._dates(collection, list(chunk.keys)))):
+                spans = with_late(self.freezing.get("late", ()), late, self._plan)
+                self.freezing = {**self.freezing, "late": spans}
+
+    async def _dates(self, collection: str, keys: Sequence[Key]) -> _Dates:
+        """The frozen dates that these documents fall or fell under, if they exist and have changed."""
+        present = list(await self._read(self._now, collection, keys, frozenset()))
+        if not present:
+            return set()
+        stages = self._probes[collection]
+        try:
+            now, then = await together(
+                self._probed(self._now, collection, present, stages),
+                self._probed(self._then, collection, present, stages),
+            )
+            return await self._changed(collection, now | then)
+        except OperationFailure as error:
+            if fault_of(error) not in _NO_PAST:
+                raise
+        # Any of them may have passed the filters before it changed.
+        scope = [{"$match": dict(self._plan.scope)}] * self._plan.inputs[collection].confined
+        unfiltered = [[*scope, *each] for each in self._probes_for(filters=False)[collection]]
+        return await self._probed(self._now, collection, present, [*stages, *unfiltered])
+
+    async def _changed(self, collection: str, dates: _Dates) -> _Dates:
+        """A step can be told of a change twice, or of one that leaves alone what the view reads."""
+        if not dates or self._plan.setting.sharded:  # there, a snapshot can have a change before its event
+            return dates
+        keys, fields = list({key for key, _, _ in dates}), self._plan.inputs[collection].fields
+        now, then = await together(
+            self._read(self._now, collection, keys, fields), self._read(self._then, collection, keys, fields)
+        )
+        return {each for each in dates if now.get(each[0]) != then.get(each[0])}
+
+    async def _read(
+        self, context: StepContext, collection: str, keys: Sequence[Key], fields: frozenset[str] | None
+    ) -> dict[Key, int]:
+        """A digest of these fields, for each of the documents that exists."""
+        is_plain = fields is not None and all(name and name[0] != "$" for name in fields)
+        only = [{"$project": dict.fromkeys(["_id", *sorted(fields or ())], 1)}] * is_plain
+        return {
+            raw.key_of(raw.stored_id(document)): hash(document)
+            async for batch in context.batches(self._query(collection, keys).then(only))
+            for document in batch
+        }
+
+    async def _probed(
+        self, context: StepContext, collection: str, keys: Sequence[Key], ways: Sequence[Pipeline]
+    ) -> _Dates:
+        """A document on which a probe fails has no date, and is for the step to deal with."""
+        query, found = self._query(collection, keys), set[tuple[Key, str, float]]()
+        try:
+            for stages in ways:
+                found.update(*map(self._frozen, await context.read(query.then([*stages, self._only_old]))))
+        except OperationFailure as error:
+            if not is_refusal(error):
+                raise
+            self._may_fail -= len(keys) == 1
+            if self._may_fail < 0:
+                self._note_unread()
+            elif len(keys) > 1:
+                for half in (keys[: len(keys) // 2], keys[len(keys) // 2 :]):
+                    found |= await self._probed(context, collection, half, ways)
+        return found
+
+    def _query(self, collection: str, keys: Sequence[Key]) -> Query:
+        return self._plan.scans[collection].queries(Keys(keys), self._now.pending)[0]
+
+    @cached_property
+    def _only_old(self) -> Document:
+        """A stage that keeps at least the frozen dates. Those in texts compare as the texts do."""
+        bound, fields = self._all_open_from, self._horizon.fields
+        limits = DatetimeMS(int(max(bound, -(2**63)))), as_datetime(bound + 2 * DAY).date().isoformat()
+        return {"$match": {"$or": [{field: {"$lt": limit}} for field in fields for limit in limits]}}
+
+    @property
+    def _all_open_from(self) -> float:
+        return max([self._horizon.settled, *(floor["before"] for floor in self._horizon.floors)])
+
+    def _frozen(self, probed: Encoded) -> _Dates:
+        prefix, row = self._now.naming.without_partition(probed)
+        date = self._horizon.date_in(row)
+        if date is None or not self._horizon.is_settled(row, prefix):
+            return set()
+        return {(raw.canonical(raw.inner(raw.fields(row)[TAG.encode()])), prefix, date)}
+
+    def _note_unread(self) -> None:
+        spans = with_unread(self.freezing.get("late", ()), self._all_open_from, self._plan)
+        self.freezing = {**self.freezing, "late": spans}
+
+
+def with_outgrown(freezing: Document, findings: Findings, context: StepContext) -> Document:
+    """Count once each frozen date whose rows a source without events would now give otherwise."""
+    assert context.horizon is not None
+    spans, since = freezing.get("late", ()), max(freezing.get("defined", -math.inf), context.horizon.expired)
+
+    def is_known(prefix: str, date: float) -> bool:
+        return any(Thaw(each["first"], each["last"], each["prefix"]).covers(date, prefix) for each in spans)
+
+    late = [
+        Late(prefix, date, date)
+        for prefix, date in findings.outgrown
+        if date >= since and not is_known(prefix, date)
+    ]
+    return {**freezing, "late": with_late(spans, late, context.plan)} if late else freezing
+
+
+def _each_once(collection: str, dates: _Dates) -> Iterator[Late]:
+    for key, own in map_reduce(sorted(dates), lambda each: each[0]).items():
+        prefix, *others = {prefix for _, prefix, _ in own}
+        times = [date for _, _, date in own]
+        yield Late(None if others else prefix, min(times), max(times), collection, raw.as_wrapped(key))
