@@ -3,7 +3,7 @@
 PYTEST_DONT_REWRITE keeps pytest from warning, because of the plugin, if this was imported before it started.
 """
 
-from materializer.client import Explanation, Outcome, Verification, Views, ViewStorage
+from materializer.client import Erasure, Explanation, Outcome, Verification, Views, ViewStorage
 from materializer.clock import Clock
 from materializer.daemon import Materializer
 from materializer.errors import ConfigError, MaterializerError, ViewError
@@ -16,6 +16,7 @@ from storage import Forbidden
 __all__ = [
     "Clock",
     "ConfigError",
+    "Erasure",
     "Explanation",
     "Failure",
     "Forbidden",

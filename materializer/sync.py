@@ -53,6 +53,7 @@ class Views:
     pause = _blocking(client.Views.pause)
     resume = _blocking(client.Views.resume)
     remove = _blocking(client.Views.remove)
+    erase = _blocking(client.Views.erase)
     reset = _blocking(client.Views.reset)
 
 

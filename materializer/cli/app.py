@@ -25,6 +25,7 @@ from materializer.cli.serving.demo import demo
 from materializer.cli.serving.dev import dev
 from materializer.cli.serving.run import run
 from materializer.cli.steering.apply import apply
+from materializer.cli.steering.erase import erase
 from materializer.cli.steering.pause import pause, resume
 from materializer.cli.steering.refresh import refresh
 from materializer.cli.steering.remove import remove
@@ -37,7 +38,7 @@ _FAILED, _WRONG_USAGE = 1, 2
 _COMMANDS = {
     "Run": (run, demo, dev),
     "Deliver": (push, consumers),
-    "Declare and steer": (apply, refresh, pause, resume, remove, reset),
+    "Declare and steer": (apply, refresh, pause, resume, remove, erase, reset),
     "Inspect": (status, top, failures, explain, wait, changes, verify, doctor),
     "With no server": (check, schema),
 }

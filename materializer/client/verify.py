@@ -140,7 +140,7 @@ async def compare(
     Memory holds only a digest of each stored row, and the rows that differ.
     """
     floors = floors_under(record or {}, view.freeze, as_of)
-    horizon = Horizon.at(as_of, view.freeze, floors, plan.dating.zone if plan.dating else None)
+    horizon = Horizon.at(as_of, view.freeze, floors, plan.zone)
     can_freeze, frozen = bool(view.freeze or horizon.floors), 0
 
     def is_compared(row: Encoded, *, is_stored: bool) -> bool:
@@ -149,17 +149,17 @@ async def compare(
         return not horizon.is_frozen(row, prefix_of_row(row))
 
     stored_digests: Counter[bytes] = Counter()
-    has_rows = False
+    has_rows, is_taken_over = False, view.freeze and view.overwrite_target and not (record or {}).get("owner")
     async for row, stored in _stored(db, plan, record, stored_at, chosen):
-        # A document that no view wrote never freezes: `overwrite_target` replaces or removes it.
-        may_be_frozen = can_freeze and is_row(raw.loosely(stored))
-        has_rows |= may_be_frozen
-        if may_be_frozen and not is_compared(row, is_stored=True):
+        # A document that no view wrote freezes only if `overwrite_target` is about to take it over.
+        is_own = can_freeze and is_row(raw.loosely(stored))
+        has_rows |= is_own
+        if (is_own or is_taken_over) and not is_compared(row, is_stored=True):
             frozen += 1
         else:
             stored_digests[digest(row)] += 1
     is_first_build = not (has_rows or (record or {}).get("owner"))
-    takes_all = is_first_build or not can_freeze
+    takes_all = (is_first_build and not frozen) or not can_freeze
     reference = Reference(view, await Catalog(db).facts_for(view), plan, as_of, skipped, overlay)
 
     def matched(reference: Reference) -> Awaitable[tuple[int, list[Encoded], Counter[bytes]]]:

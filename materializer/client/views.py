@@ -14,7 +14,7 @@ from tenacity import stop_after_attempt
 
 from materializer.catalog.collections import Catalog
 from materializer.catalog.server import Server, check_syntax
-from materializer.client import administration
+from materializer.client import administration, erasing
 from materializer.client.chain import Chain
 from materializer.client.declaring import as_stored, replacement_by
 from materializer.client.explain import Explanation, explain
@@ -258,6 +258,19 @@ class Views:
     async def remove(self, name: str, *, purge: bool = False) -> None:
         """Delete the view. Its rows stay, unless `purge` is set, which also works once the view is gone."""
         await administration.remove(self._db, name, purge=purge)
+
+    @unbound_write
+    async def erase(
+        self,
+        name: str,
+        where: str | Mapping[str, Any],
+        *,
+        dry_run: bool = False,
+        timeout: float | None = None,
+    ) -> erasing.Erasure:
+        """Delete the frozen rows that match a filter, for good, and count them. `dry_run` only counts."""
+        refresh = partial(self.refresh, name, until="settled", timeout=timeout)
+        return await erasing.erase(self._db, name, where, refresh, dry_run=dry_run)
 
     @unbound_write
     async def reset(self, names: Names | None = None, *, lose_history: bool = False) -> None:

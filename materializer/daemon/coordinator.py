@@ -26,10 +26,22 @@ from materializer.daemon.routing.router import Router
 from materializer.daemon.worker.worker import Worker
 from materializer.engine.cleanup import drop_orphans
 from materializer.feed.cuts import Cut
-from materializer.records import BUILDS, DAEMONS, LEASES, NUDGE, REQUESTS, STATUS, TARGETS, TICKS, VIEWS
+from materializer.records import (
+    BUILDS,
+    DAEMONS,
+    ERASURES,
+    LEASES,
+    NUDGE,
+    REQUESTS,
+    STATUS,
+    TARGETS,
+    TICKS,
+    VIEWS,
+)
 from materializer.records.heartbeats import members
 from materializer.records.leases import release
 from materializer.records.table_names import ROWS, partial_name
+from materializer.targets.history.erasure import PENDING
 from materializer.targets.ownership import TARGET_TAKEN
 from materializer.views.definition import name_of_id
 from materializer.views.ties import Ties
@@ -176,12 +188,22 @@ class Coordinator:
         if news.everything or news.leases:
             await self._read_leases(None if news.everything else news.leases)
         if news.everything or news.requests:
-            which = {} if news.everything else {"_id": {"$in": list(news.requests)}}
-            for request in await find(bookkeeping(self._db, REQUESTS), which):
-                self._requests[request["_id"]] = request["at"]
-                if worker := self.workers.get(request["_id"]):
-                    worker.ask(request["at"])
+            await self._read_requests(None if news.everything else news.requests)
         self._reassign |= news.everything or bool(news.views or news.collections)
+
+    async def _read_requests(self, names: set[str] | None) -> None:
+        which = {} if names is None else {"_id": {"$in": list(names)}}
+        requests = await find(bookkeeping(self._db, REQUESTS), which)
+        # A client asks for a refresh after it has asked to erase rows, which a view does as it is opened.
+        erasing = (
+            await find(bookkeeping(self._db, ERASURES), PENDING, projection=["view"]) if requests else []
+        )
+        for request in requests:
+            self._requests[request["_id"]] = request["at"]
+            if worker := self.workers.get(request["_id"]):
+                if any(each["view"] == request["_id"] for each in erasing):
+                    worker.reopen()
+                worker.ask(request["at"])
 
     async def _read_leases(self, names: set[str] | None) -> None:
         which = {} if names is None else {"_id": {"$in": list(names)}}

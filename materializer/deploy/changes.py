@@ -33,6 +33,9 @@ class Change:
     missing: dict[str, str] = field(default_factory=dict)
     """The collections that it names and that do not exist, each with its sentence."""
     rows: Verification | None = None
+    taken_over: int = 0
+    """How many documents that no view wrote become frozen rows."""
+    migrates: bool = False
 
     @property
     def diff(self) -> list[str]:

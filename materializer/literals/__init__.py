@@ -3,7 +3,7 @@
 from materializer.literals.javascript.moments import CALENDAR_ADVICE, Moment
 from materializer.literals.javascript.script import Command, parse_script
 from materializer.literals.limits import MAX_CHARACTERS
-from materializer.literals.pipeline import is_json, parse_pipeline
+from materializer.literals.pipeline import is_json, parse_filter, parse_pipeline
 from materializer.literals.text import Literal, Place
 from materializer.literals.yaml import parse_yaml, parse_yaml_documents
 
@@ -15,6 +15,7 @@ __all__ = [
     "Moment",
     "Place",
     "is_json",
+    "parse_filter",
     "parse_pipeline",
     "parse_script",
     "parse_yaml",

@@ -1,4 +1,4 @@
-"""A view's `pipeline`, given as text."""
+"""A view's `pipeline`, or a filter, given as text."""
 
 import json
 from typing import Any
@@ -20,6 +20,18 @@ def parse_pipeline(text: str, *, moments: bool = False) -> list[Any]:
     raise place.refuse(
         "The text is not one array of stages.", "Write only the array: [{$match: {...}}, ...]."
     )
+
+
+def parse_filter(text: str) -> dict[str, Any]:
+    """The query in `text`, which is written as a pipeline is."""
+    if "".join(text.split()) == "{}":  # JavaScript reads that as a block
+        return {}
+    found = parse_script(text, "filter", json=is_json(text), moments=False)
+    match found:
+        case [Literal(value=dict(query))]:
+            return query
+    place = found[-1].place if found else Place("filter")
+    raise place.refuse("The text is not one query.", 'Write only the document: {"_id.user": 42}.')
 
 
 def is_json(text: str) -> bool:

@@ -108,6 +108,11 @@ class Plan:
     """The table of skipped keys, if the view skips what fails or has `partition_by`."""
 
     @property
+    def zone(self) -> str | None:
+        """The zone in which the rows' dates are read where they are texts. None is UTC."""
+        return self.dating.zone if self.dating else None
+
+    @property
     def operators(self) -> Iterator[Operator]:
         return (operator for node in self.nodes for operator in node.operators)
 

@@ -175,6 +175,8 @@ class Diff:
         )
 
     def _settle(self, pairs: list[Pair]) -> None:
+        if is_erased := self._target.is_erased:
+            pairs = [p for p in pairs if p.stored or not (p.row and is_erased(p.prefix, p.key, p.row))]
         for policy in self._policies:
             pairs = policy(pairs, self.findings)
         for pair in pairs:

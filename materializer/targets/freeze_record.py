@@ -35,7 +35,7 @@ async def keep_rule(
     db: Database, record: Document, rule: Freeze | None, plan: Plan, checkpoint: Document, now: Timestamp
 ) -> Heritage:
     """Note the view's rule in its target's record, with a floor for each rule that it replaces."""
-    records, zone = bookkeeping(db, TARGETS), plan.dating.zone if plan.dating else None
+    records, zone = bookkeeping(db, TARGETS), plan.zone
     own = _to_leave(checkpoint, record["_id"])
     left = own or record.get("freezing", {})
     floors = floors_under(record, rule, left.get("whole_at") or now, left.get("behind", {}))

@@ -2,13 +2,14 @@
 
 import time
 
-from bson import DatetimeMS
+from bson import DatetimeMS, Timestamp
 from pymongo.errors import OperationFailure
 
 from materializer.catalog.collections import facts_of
 from materializer.errors import ViewError
 from materializer.plan import Plan
 from materializer.records import TARGETS
+from materializer.targets.history.takeover import Takeover
 from materializer.targets.lost_fields import lost_fields
 from materializer.targets.placement import Placement
 from materializer.views.definition import Definition, Freeze
@@ -72,16 +73,22 @@ async def _refuse_occupied(
         others = {form.partition_field: {"$in": [form.partition, None]}}
     if await db[view.target].find_one(others, {"_id": 1}) is None:
         return
-    if view.freeze:
-        await _refuse_history(db, view.target, view.freeze, others)
-    await _refuse_other_fields(db, view, plan, placement, others)
+    replaced = {"$and": [others, _is_recent(view.freeze)]} if view.freeze else others
+    await _refuse_other_fields(db, view, plan, placement, replaced)
     if not view.overwrite_target:
+        effect = (
+            "freezes those that are old enough, and replaces the rest with"
+            if view.freeze
+            else "deletes those that are not in"
+        )
         raise ViewError(
             f"The target {view.target!r} holds documents that no view wrote.",
             "Choose another target. If they are only the output of a job that this view replaces, you can "
-            "set overwrite_target, which deletes those that are not in the view's result.",
+            f"set overwrite_target, which {effect} the view's result.",
             code="target_occupied",
         )
+    if view.freeze:
+        await Takeover(db, view, plan, placement).survey(others, Timestamp(int(time.time()), 0))
 
 
 async def _refuse_other_fields(
@@ -111,18 +118,14 @@ async def _refuse_other_fields(
         )
 
 
-async def _refuse_history(db: Database, target: str, rule: Freeze, others: Document) -> None:
-    """A view freezes only its own rows, so it would replace these with what is left of the source."""
+def _is_recent(rule: Freeze) -> Document:
+    """The filter for the documents that a takeover would not keep whole, as frozen rows."""
     bound = DatetimeMS(int(1000 * (time.time() - rule.after)))
-    date = {"$convert": {"input": f"${rule.field}", "to": "date", "onError": None}}
-    is_old = {"$and": [{"$gt": [date, None]}, {"$lt": [date, bound]}]}
-    if await db[target].find_one({"$and": [others, {"$expr": is_old}]}, {"_id": 1}):
-        raise ViewError(
-            f"The target {target!r} holds documents that no view wrote, with dates that `freeze` covers. "
-            "The view would replace or remove them, and the source may no longer have their data.",
-            "Choose another target, or move those documents to another collection.",
-            code="target_occupied",
-        )
+    top, dot, rest = rule.field.partition(".")
+    # A copied row may have its own `_id` in `_kid`.
+    value = {"$ifNull": [f"$_kid{dot}{rest}", f"${rule.field}"]} if top == "_id" else f"${rule.field}"
+    date = {"$convert": {"input": value, "to": "date", "onError": None}}
+    return {"$expr": {"$not": {"$and": [{"$gt": [date, None]}, {"$lt": [date, bound]}]}}}
 
 
 async def _was_left_by_a_view(

@@ -70,6 +70,8 @@ class Target(ABC):
     """Whether a unique index of the view is dropped or could not be built, so that nothing enforces it."""
     is_atomic = False
     """Whether readers must never see part of a change, so that one of several steps is written aside."""
+    is_erased: Callable[[str, str, Encoded], bool] | None = None
+    """Tells by its prefix, key and value whether a row must not come back. None if no row was erased."""
 
     def __init__(self, db: Database, view: Definition, plan: Plan, placement: Placement) -> None:
         self.db = db

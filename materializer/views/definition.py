@@ -24,7 +24,7 @@ from materializer.literals import parse_pipeline
 from materializer.pipeline.analysis.stamps import suggested_stamp
 from materializer.pipeline.guard import guard, guard_collection
 from materializer.pipeline.output import Output
-from materializer.pipeline.stages import collections_in, path_of
+from materializer.pipeline.stages import collections_in, name_of, path_of
 from materializer.validation import NOT_A_FLAG, problem_of
 from materializer.views.output_fields import without_output
 from materializer.views.readers import Readers, check_readers, parse_readers
@@ -34,6 +34,7 @@ from storage.values.form import BOOKKEEPING, DEFAULT_PARTITION_FIELD
 from storage.values.keys import canonical
 
 _MAX_BYTES = 12_000_000
+_MIGRATING = ("$set", "$addFields", "$unset", "$project", "$replaceWith", "$replaceRoot")
 
 Text = Annotated[StrictStr, Field(min_length=1)]
 Count = Annotated[int, Field(ge=0), NOT_A_FLAG]
@@ -49,10 +50,36 @@ class Index(BaseModel):
 class Freeze(BaseModel):
     """A row whose date in `field` is older than `after` is final."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True)
+    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
 
     field: Text
     after: Period
+    migrate: list[Any] | None = Field(default=None, exclude=True)
+    """Stages that give the rows of an earlier definition the fields of this one. They run once."""
+
+    def __eq__(self, other: object) -> bool:
+        """Whether both freeze the same rows, which `migrate` has no part in."""
+        return isinstance(other, Freeze) and self.model_dump() == other.model_dump()
+
+    def __hash__(self) -> int:
+        return hash((self.field, self.after))
+
+    @field_validator("migrate", mode="before", json_schema_input_type=list[Any] | str | None)
+    @classmethod
+    def _migrate(cls, stages: Any) -> Any:
+        if stages is None:
+            return None
+        try:
+            stages = parse_pipeline(stages) if isinstance(stages, str) else stages
+            guard(stages)
+        except ViewError as error:
+            raise ViewError(f"In `freeze.migrate`: {error.cause}", error.next_step, code=error.code) from None
+        for name in map(name_of, stages):
+            if name not in _MIGRATING:
+                raise ValueError(
+                    f"{name} does not make one row of one row alone; use {', '.join(_MIGRATING)}"
+                )
+        return stages
 
     @field_validator("field")
     @classmethod

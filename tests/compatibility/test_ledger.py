@@ -63,7 +63,7 @@ async def test_it_opens_whole_and_a_new_daemon_takes_it_over(harness, db):
     assert await pull_all(harness, copies) == {("lookalikes", None)}
     assert "materializer refresh" in (await harness.until_state("windowed", "errored")).error
     assert await db.windowed.count_documents({}) == 3
-    await harness.views.refresh("windowed", timeout=PATIENCE)
+    await harness.views.refresh("windowed", lose_history=True, timeout=PATIENCE)
     statuses = {status.name: status for status in await harness.views.list()}
     assert {status.state for status in statuses.values()} == {"ok"}
     assert (statuses["skipping"].skipped, statuses["by_tenant"].stopped) == (1, (7,))

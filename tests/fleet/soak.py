@@ -14,7 +14,7 @@ from pymongo.errors import PyMongoError
 
 from materializer.local import ShardedCluster
 from storage.server.faults import Fault, fault_of, is_transient
-from tests.fleet import shop
+from tests.fleet import billing, shop
 from tests.fleet.shards import move, shard_the_shop, stalled_commits
 from tests.graphs.reading import assert_one_time
 from tests.support.failpoints import fail_command, forget_the_past
@@ -46,10 +46,12 @@ class Soak:
         self.copies = await shop.declare_all(self._harness, shop.VIEWS | shop.OTHER_OPERATORS)
         self.copies |= await shop.declare_graph(self._harness)
         await self._declare_options()
+        usage, self.copies["coded"] = await billing.declare(self._harness)
         self._fleet = [self._daemons.spawn(**_SETTINGS) for _ in range(3)]
         for daemon in self._fleet:
             await daemon.joined()
         await self._recovered()
+        await self._harness.views.wait("usage", timeout=_RECOVERY)
         began = time.monotonic()
         order = list(Counter(faults).elements())
         self._random.shuffle(order)
@@ -60,7 +62,8 @@ class Soak:
             tasks.create_task(
                 self._write(self._db.with_options(write_concern=WriteConcern(1)), shop.write, 0.4)
             )
-            for copy in self.copies.values():
+            tasks.create_task(self._write(self._db, billing.write, 0.3))
+            for copy in [*self.copies.values(), usage]:
                 tasks.create_task(self._read(copy))
             tasks.create_task(self._read_the_group())
             for number, fault in enumerate(order, 1):
@@ -74,6 +77,7 @@ class Soak:
         await eventually(self._is_at_rest)
         await self._recovered()
         assert await self._harness.views.verify("tenants")
+        await billing.check(self._harness, usage)
         await shop.check_all(
             self._harness, {name: each for name, each in self.copies.items() if name != "tenants"}
         )
@@ -88,7 +92,7 @@ class Soak:
         return list(map(json.loads, lines))
 
     async def _declare_options(self):
-        """Nothing fails or gets old enough to freeze, but these views keep the tables and logs for that."""
+        """Views with the tables and logs for failures and freezing, whose every `as_of` can be checked."""
         await self._touch_everything()
         daily = [
             {"$group": {"_id": {"$dateTrunc": {"date": "$at", "unit": "day"}}, "sum": {"$sum": "$amount"}}}

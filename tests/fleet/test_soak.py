@@ -1,10 +1,11 @@
 """No fault makes a view wrong, makes a reader start over, or needs a person.
 
 Three daemon processes with a 2 s lease run on a replica set of three members, and then on a cluster of two
-shards. The views cover every operator, a chain, a diamond and a group that is `together`. Some have
-`partition_by`, `on_error: skip` or `freeze`, but no document fails and no row freezes.
+shards. The views cover every operator, a chain, a diamond and a group that is `together`. One has
+`partition_by`, one skips documents that keep failing and being mended, and one freezes the totals of events
+that a TTL index deletes. That one is compared at the end with a collection that keeps every event.
 
-Three writers never stop: one uses transactions, and one uses w=1 so that its writes can be rolled back. Each
+Four writers never stop: two use transactions, and one uses w=1 so that its writes can be rolled back. Each
 view has a reader that calls only `changes`, compares its copy with `aggregate` at each `as_of`, and checks
 that no `seq` goes back. For a view over views, `aggregate` runs over what its inputs' pipelines give at that
 time. One more reader checks that the members of the group have one `as_of`.

@@ -8,7 +8,6 @@ import pytest
 from more_itertools import chunked
 
 from materializer import ViewError, ViewStorage
-from tests.cli.conftest import cli, command  # noqa: F401
 from tests.engine.profiling import settled
 from tests.support.failpoints import fail_command, forget_the_past
 from tests.support.harness import PATIENCE, metric
@@ -81,13 +80,13 @@ async def assert_right(harness, view, **partition):
     assert_same_rows(rows, await aggregate(harness.db, {**own, "partition_by": None}))
 
 
-async def take_in(harness, cli, name="daily"):  # noqa: F811
+async def take_in(harness, cli, name="daily"):
     for text in {re.search("`(.*)`", each.cause)[1] for each in await harness.views.failures(name)}:
         result = await cli(*shlex.split(text)[1:])
         assert result.status == 0, result.err
 
 
-async def test_inserts_and_updates_are_counted_until_the_listed_commands_take_them_in(harness, cli):  # noqa: F811
+async def test_inserts_and_updates_are_counted_until_the_listed_commands_take_them_in(harness, cli):
     db = harness.db
     await db.events.insert_many(event(age, _id=age) for age in (0, 5, 6, 7))
     daemon = await harness.start()
@@ -143,7 +142,7 @@ async def test_an_import_into_an_empty_source_is_late_however_it_is_batched(harn
     await assert_right(harness, VIEW)
 
 
-async def test_every_shape_of_pipeline_tells_of_a_late_document(harness, cli):  # noqa: F811
+async def test_every_shape_of_pipeline_tells_of_a_late_document(harness, cli):
     db = harness.db
     await db.users.insert_one({"_id": "ann"})
     await db.events.insert_many(event(age) for age in (0, 5, 6))
@@ -171,7 +170,7 @@ async def test_every_shape_of_pipeline_tells_of_a_late_document(harness, cli):  
         await assert_right(harness, view)
 
 
-async def test_a_tenant_s_command_thaws_that_tenant_alone(harness, cli):  # noqa: F811
+async def test_a_tenant_s_command_thaws_that_tenant_alone(harness, cli):
     db, odd = harness.db, "it's 7"
     view = {**VIEW, "partition_by": "user"}
     await db.events.insert_many(event(5, user=user) for user in (odd, "7", 7))
@@ -210,7 +209,7 @@ async def test_one_that_comes_while_no_daemon_runs_is_counted_once(harness, caus
     assert await late(harness) == 3
 
 
-async def test_changes_that_cannot_be_read_are_reported(harness, cli):  # noqa: F811
+async def test_changes_that_cannot_be_read_are_reported(harness, cli):
     db = harness.db
     await db.events.insert_one(event(5))
     await harness.start()
@@ -230,14 +229,18 @@ async def test_a_bad_document_hides_no_late_one_and_a_lost_reply_counts_none_twi
     await harness.start()
     await declared(harness, {**VIEW, "on_error": "skip"})
     async with fail_command(
-        db.client, ["commitTransaction"], times=3, app_name="materializer", writeConcernError={"code": 64, "errmsg": ""}
+        db.client,
+        ["commitTransaction"],
+        times=3,
+        app_name="materializer",
+        writeConcernError={"code": 64, "errmsg": ""},
     ):
         await db.events.insert_many([event(5), event(0, at="no date"), event(5)])
         status = await harness.views.wait("daily", timeout=PATIENCE)
     assert (status.late, status.skipped) == (2, 1)
 
 
-async def test_a_time_series_tells_of_late_measurements_by_its_rows(harness, cli):  # noqa: F811
+async def test_a_time_series_tells_of_late_measurements_by_its_rows(harness, cli):
     db = harness.db
     await db.create_collection("readings", timeseries={"timeField": "at"}, expireAfterSeconds=8 * 86400)
     await db.readings.insert_many(event(age) for age in (0, 5))
@@ -251,7 +254,7 @@ async def test_a_time_series_tells_of_late_measurements_by_its_rows(harness, cli
     await assert_right(harness, view)
 
 
-async def test_a_first_build_marks_the_day_that_has_begun_to_expire(harness, cli):  # noqa: F811
+async def test_a_first_build_marks_the_day_that_has_begun_to_expire(harness, cli):
     await harness.db.events.insert_many(
         [event(0), event(7), {**event(8), "at": TODAY - timedelta(days=7, seconds=1)}]
     )

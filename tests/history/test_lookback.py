@@ -7,7 +7,6 @@ import pytest
 
 from materializer import ViewError
 from materializer.records import REQUESTS, TARGETS
-from tests.cli.conftest import cli, command  # noqa: F401
 from tests.history.expiry import expire
 from tests.support.harness import PATIENCE
 
@@ -38,7 +37,7 @@ async def rows(harness):
     return (await harness.views.wait("hourly", timeout=PATIENCE)).rows
 
 
-async def test_only_a_request_to_lose_history_removes_expired_hours(harness, cli, tmp_path):  # noqa: F811
+async def test_only_a_request_to_lose_history_removes_expired_hours(harness, cli, tmp_path):
     db, views = harness.db, harness.views
     await views.refresh("hourly", timeout=PATIENCE)
     request = await db[REQUESTS].find_one()

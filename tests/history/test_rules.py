@@ -11,7 +11,6 @@ from materializer import ViewError
 from materializer.plan import Facts, Setting, make_plan
 from materializer.records import VIEWS
 from materializer.views.definition import Definition
-from tests.cli.conftest import cli, command  # noqa: F401
 from tests.support.harness import PATIENCE
 
 HOUR, DAY = 3600, 86400
@@ -127,7 +126,7 @@ def test_the_time_that_a_refusal_gives_is_accepted(definition, life):
     planned({**definition, "freeze": {**definition["freeze"], "after": after}}, life)
 
 
-def test_check_refuses_what_the_pipeline_shows(command, tmp_path):  # noqa: F811
+def test_check_refuses_what_the_pipeline_shows(command, tmp_path):
     for wrong, said in (
         (view(by(trunc("month"))), "33d"),
         (view(by(trunc("day")), field="day"), "no such field"),
@@ -138,7 +137,7 @@ def test_check_refuses_what_the_pipeline_shows(command, tmp_path):  # noqa: F811
         assert said in result.err
 
 
-async def test_apply_and_the_daemon_refuse_months_that_outlast_their_documents(harness, cli, tmp_path):  # noqa: F811
+async def test_apply_and_the_daemon_refuse_months_that_outlast_their_documents(harness, cli, tmp_path):
     await harness.db.events.create_index("at", expireAfterSeconds=7 * DAY)
     monthly = view(by(trunc("month")), after="33d")
     (path := tmp_path / "v.json").write_text(json.dumps(monthly))

@@ -8,7 +8,6 @@ from pymongo import MongoClient
 
 from materializer import ViewError, ViewStorage, sync
 from materializer.records import REQUESTS
-from tests.cli.conftest import cli, command  # noqa: F401
 from tests.history.expiry import expire
 from tests.support.harness import PATIENCE
 
@@ -46,7 +45,7 @@ async def totals(harness, **partition):
     return [row["total"] for row in sorted(rows, key=lambda row: row["_id"]["day"])]
 
 
-async def test_a_thaw_over_expired_days_is_counted_and_refused(harness, cli):  # noqa: F811
+async def test_a_thaw_over_expired_days_is_counted_and_refused(harness, cli):
     db = harness.db
     await build(harness)
     await harness.declare([], "other", "events")
@@ -82,7 +81,7 @@ async def test_the_source_shows_what_no_ttl_tells(harness, life, gone, safe):
         await harness.views.refresh("daily", thaw=True)
 
 
-async def test_a_range_is_in_the_zone_of_the_rows_and_includes_its_ends(harness, cli):  # noqa: F811
+async def test_a_range_is_in_the_zone_of_the_rows_and_includes_its_ends(harness, cli):
     await build(harness, zone="America/Los_Angeles", partition_by="org")
     await harness.db.events.update_many({}, {"$inc": {"v": 1}})
     result = await cli(

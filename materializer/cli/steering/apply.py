@@ -111,9 +111,9 @@ def apply(
         refuse(await new_refusals(db, changes, declared, views.partition_field))
         if dry_run or max_remove:
             await count_rows(views, changes if dry_run else edits)
+        faults = [await target_refusal(db, each, views.partition_field) for each in edits]
         if dry_run:
             show_changes(changes, json=json, dry_run=True)
-        faults = [await target_refusal(db, each, views.partition_field) for each in edits]
         faults += [await emptying(db, each) for each in edits if not force]
         faults += [
             _too_many(each, max_remove) for each in edits if max_remove and max_remove.is_exceeded_by(each)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from materializer.cli.output import say, show_json, show_table, styled
+from materializer.cli.output import counted, say, show_json, show_table, styled
 from materializer.deploy.changes import Change
 from storage.server.driver import Document
 
@@ -38,13 +38,27 @@ def _report(change: Change, dry_run: bool) -> Document:
         "strategy": explanation and explanation.strategy,
         "reason": explanation and explanation.reason,
         "file": change.file and change.file.where,
-        "notes": [*change.input_notes, *change.notes],
+        "notes": [*change.input_notes, *change.notes, *_on_frozen_rows(change)],
         "missing_indexes": [index.command for index in explanation.indexes] if explanation else [],
     }
     if dry_run:
         numbers = (0, 0, 0) if rows is None else (rows.missing, rows.changed, rows.extra)
         report |= {"rows": dict(zip(_COUNTS, numbers, strict=True)), "diff": change.diff}
+        report["frozen"] = _frozen(change)
     return report
+
+
+def _frozen(change: Change) -> int:
+    return max(change.taken_over, 0 if change.rows is None else change.rows.frozen)
+
+
+def _on_frozen_rows(change: Change) -> Iterator[str]:
+    if change.taken_over:
+        yield f"It takes over {counted(change.taken_over, 'document')} of its target as frozen rows."
+    elif frozen := _frozen(change):
+        yield f"It keeps {counted(frozen, 'frozen row')}."
+    if change.migrates:
+        yield "`freeze.migrate` runs once over its rows."
 
 
 def _remarks(report: Document) -> Iterator[str]:

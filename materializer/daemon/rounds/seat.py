@@ -14,12 +14,19 @@ from materializer.engine import Engine
 from materializer.engine.state import Phase
 from materializer.records.leases import Lease
 from materializer.views.ties import Ties
-from storage.log import log_id
+from storage.errors import Overtaken
+from storage.log import LOGS, log_id
+from storage.server.statements import Write
+from storage.server.transaction import Transact
 
 if TYPE_CHECKING:
     from materializer.daemon.rounds.turn import Turn
 
 _LAGS_FOR = 10.0
+
+
+class MemberUnclaimed(Overtaken):
+    """A view's rows cannot commit without the `as_of` being taken from a view that is not at hand."""
 
 
 class Seats(Protocol):
@@ -132,6 +139,22 @@ class Seat:
     def is_current(self, cut: Timestamp) -> bool:
         """Whether its committed rows are right at the feed's cut."""
         return self.is_resting and cut.time < self.expiry
+
+    async def withhold(self, transact: Transact) -> bool:
+        """Take the `as_of` from the views that it is `together` with. Gives whether there are any."""
+        if None in self.group:
+            raise MemberUnclaimed("A view that it is together with has not been claimed yet.")
+        members = list(filter(None, self.group))
+        if len(members) < 2:
+            return False
+        assert self.lease is not None
+        unfinished = {"$set": {"as_of": None, "unfinished": True}}
+        marks = [({"_id": each.mark_id, "owner": each.name}, unfinished) for each in members]
+        for each in members:
+            each.is_withheld = True
+            each.rouse()
+        await transact([self.lease.signature(), Write.update(LOGS, marks)])
+        return True
 
     def was_late(self, now: float) -> None:
         """Note that a round has gone on without it. Once may be a hiccup of the server or of the daemon."""

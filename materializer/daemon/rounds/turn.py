@@ -33,10 +33,6 @@ class TurnLost(Overtaken):
         super().__init__("A view that it has to agree with has not reached the same cut.")
 
 
-class MemberUnclaimed(Overtaken):
-    """A view's rows cannot commit without the `as_of` being taken from a view that is not at hand."""
-
-
 @dataclass(eq=False)
 class Offer:
     """The last transaction of a step, which leaves a whole result."""
@@ -171,19 +167,8 @@ class Turn:
 
     async def withhold(self) -> None:
         self._raise_if_lost()
-        if None in self.seat.group:
-            raise MemberUnclaimed("A view that it is together with has not been claimed yet.")
-        members = list(filter(None, self.seat.group))
-        if len(members) < 2 or self._has_withheld:
-            return
-        assert self.seat.lease is not None
-        unfinished = {"$set": {"as_of": None, "unfinished": True}}
-        marks = [({"_id": each.mark_id, "owner": each.name}, unfinished) for each in members]
-        for each in members:
-            each.is_withheld = True
-            each.rouse()
-        await self.transactions.commit([self.seat.lease.signature(), Write.update(LOGS, marks)])
-        self._has_withheld = True
+        if not self._has_withheld or None in self.seat.group:
+            self._has_withheld = await self.seat.withhold(self.transactions.commit)
 
     async def inputs_committed(self) -> Mapping[str, Timestamp]:
         await self.wait_for([each for turns in self.inputs.values() for each in turns])

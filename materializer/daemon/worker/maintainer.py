@@ -153,7 +153,7 @@ class ViewMaintainer:
         await host.feed.fresh_cut()  # not older than any commit that the lease records
         async with host.opening:
             engine, cause = await open_view(
-                host, self._spec, lease, self._recovery, is_asked=self._is_asked(lease)
+                host, self._spec, lease, self._recovery, self._seat, is_asked=self._is_asked(lease)
             )
             await self._publication.opened(engine, cause)
         backlog.may_spill = engine.taken_in_parts

@@ -2,10 +2,12 @@
 
 import asyncio
 from dataclasses import replace
+from functools import partial
 
 from materializer.causes import Cause
 from materializer.daemon.host import Host
 from materializer.daemon.registry import Spec
+from materializer.daemon.rounds.seat import Seat
 from materializer.daemon.worker.fingerprint import Fingerprint, of_definition
 from materializer.daemon.worker.recovery import Recovery
 from materializer.engine import Engine, Freezer
@@ -13,10 +15,12 @@ from materializer.engine.build import take_partials
 from materializer.engine.cleanup import drop_partials, drop_tables
 from materializer.errors import ViewError
 from materializer.plan import Plan, PlanFallbacks, make_plan
-from materializer.records import REQUESTS, STATUS, TARGETS
+from materializer.records import ERASURES, REQUESTS, STATUS, TARGETS
 from materializer.records.leases import Lease
 from materializer.targets.freeze_record import keep_rule, leave_freezing
 from materializer.targets.generations import GenerationsTarget
+from materializer.targets.history.edits import Edit, Standing
+from materializer.targets.history.keeper import HistoryKeeper
 from materializer.targets.indexes import create_indexes, keep_indexes
 from materializer.targets.occupancy import refuse_expiry
 from materializer.targets.ownership import acquire, give_up
@@ -30,7 +34,7 @@ from storage.server.driver import Document, bookkeeping, list_collections
 
 
 async def open_view(
-    host: Host, spec: Spec, lease: Lease, recovery: Recovery, *, is_asked: bool
+    host: Host, spec: Spec, lease: Lease, recovery: Recovery, seat: Seat, *, is_asked: bool
 ) -> tuple[Engine, Cause | None]:
     """Give the view's engine, and the reason if it must rebuild rather than resume from the checkpoint."""
     view, plan, placement = spec.view, spec.plan, host.place(spec.view)
@@ -44,18 +48,14 @@ async def open_view(
         plan = await asyncio.to_thread(make_plan, view, spec.facts, setting, fallbacks)
     await take_partials(lease)
     record = await acquire(host.db, view, plan, placement)
+    standing = Standing.of(lease.checkpoint, placement)
+    keeper = await HistoryKeeper.admit(Edit(host.db, view, plan, placement, record, standing, host.feed.cut))
     heritage = await keep_rule(host.db, record, view.freeze, plan, lease.checkpoint, host.feed.cut)
-    if heritage.floors and view.form != "versioned":
-        raise ViewError(
-            "The target has frozen rows, which the form 'generations' would lose.",
-            "Change the form back. If you can do without them, first run `materializer refresh --thaw "
-            "--lose-history`.",
-            code="refused",
-        )
     if record["form"] != view.form:
         await _change_form(host, _target(host, record["form"], view, plan, placement))
     target = _target(host, view.form, view, plan, placement)
     await _open(target, record)
+    await _keep_history(host, keeper, target, lease, seat)
     await target.look_for_clashes()
     if record.get("order", []) != target.order:
         await bookkeeping(host.db, TARGETS).update_one(
@@ -82,6 +82,12 @@ async def open_view(
     if lease.time > host.feed.cut:
         return engine, "target_changed"
     return engine, await engine.resume()
+
+
+async def _keep_history(host: Host, keeper: HistoryKeeper, target: Target, lease: Lease, seat: Seat) -> None:
+    transact, page_rows = host.transactions([lease.view]).commit, host.settings.max_transaction_rows
+    if await keeper.work(target, lease, transact, partial(seat.withhold, transact), page_rows):
+        await host.feed.fresh_cut()  # at an earlier cut, views that follow this one would read half of that
 
 
 async def _open(target: Target, record: Document) -> None:
@@ -116,6 +122,7 @@ async def clean_up(host: Host, lease: Lease) -> None:
     await drop_partials(host.db, lease.view, lease.term)
     await bookkeeping(host.db, REQUESTS).delete_one({"_id": lease.view})
     await leave_freezing(host.db, lease.view)
+    await bookkeeping(host.db, ERASURES).delete_many({"view": lease.view})
     await lease.forget()
     await give_up(host.db, lease.view)
     await drop_tables(host.db, lease.view, lease.term, None)

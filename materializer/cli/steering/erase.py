@@ -1,0 +1,55 @@
+"""`materializer erase`."""
+
+import sys
+from typing import Annotated
+
+from typer import BadParameter, Exit, Option
+
+from materializer.cli.connection import with_views
+from materializer.cli.options import Config, DatabaseName, Name, Timeout, Uri
+from materializer.cli.output import counted, say
+from materializer.client import Erasure
+
+
+def erase(
+    name: Name,
+    where: Annotated[
+        str,
+        Option("--where", metavar="FILTER", help="A query on the rows' fields, such as '{user: 42}'."),
+    ],
+    yes: Annotated[bool, Option("--yes", help="Do not ask.")] = False,
+    timeout: Timeout = None,
+    uri: Uri = None,
+    database: DatabaseName = None,
+    config: Config = None,
+) -> None:
+    """Delete the frozen rows that match a filter, for good. Readers get tombstones."""
+
+    def run(*, dry_run: bool) -> Erasure:
+        return with_views(
+            uri, database, config, lambda views, _: views.erase(name, where, dry_run=dry_run, timeout=timeout)
+        )
+
+    found = run(dry_run=True)
+    say(f"The filter matches {counted(found.erased, 'frozen row')} of {name}.")
+    if found.erased:
+        if not yes:
+            _ask()
+        found = run(dry_run=False)
+        say(f"Erased {counted(found.erased, 'row')}.")
+    if found.not_frozen:
+        say(
+            f"It also matches {counted(found.not_frozen, 'row')} not yet frozen, which erase leaves. "
+            "Delete their documents from the source."
+        )
+
+
+def _ask() -> None:
+    if not sys.stdin.isatty():
+        raise BadParameter(
+            "there is no terminal to ask on, so pass it. Nothing was erased.", param_hint="--yes"
+        )
+    say("They cannot be computed again. Erase them? [y/N]")
+    if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+        say("Nothing was erased.")
+        raise Exit(1)
