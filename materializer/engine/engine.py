@@ -270,7 +270,7 @@ class Engine:
             behind = (each.right_at for each in (horizon.behind or {}).values())
             left_at = horizon.right_at or min(filter(None, behind), default=request.cut)
             search = LateSearch(step.context, self.target.view, state.freezing, seen or left_at)
-            await search.through(changed, request.replay, is_all=request.since is not None)
+            await search.through(changed, request.oplog, is_all=request.since is not None)
             state.freezing = search.freezing
         if request.since is None:
             return

@@ -6,24 +6,28 @@ plan's probes, as they are now and as they were. A deleted one is only looked up
 
 import asyncio
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import aclosing
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
+from typing import NamedTuple
 
 from bson import DatetimeMS, Timestamp
 from more_itertools import map_reduce
-from pymongo.errors import OperationFailure
+from pymongo.errors import OperationFailure, PyMongoError
 
-from materializer.engine.context import StepContext, chunks_of
+from materializer.batching import in_chunks
+from materializer.engine.context import StepContext
 from materializer.engine.inputs import Changed, InputRows
-from materializer.engine.request import Replay
+from materializer.engine.request import Oplog
+from materializer.feed.feed import is_beyond_reach
 from materializer.operators.base.keys import Keys
 from materializer.operators.base.queries import Query
 from materializer.pipeline.partitions import PARTITION
-from materializer.pipeline.stages import Pipeline
+from materializer.pipeline.stages import Pipeline, Stage
 from materializer.pipeline.tags import TAG
 from materializer.plan.date_probes import probes
-from materializer.targets.freezing import Thaw
+from materializer.targets.freezing import Horizon, Thaw, before
 from materializer.targets.late_spans import Late, with_late, with_unread
 from materializer.targets.pairs import Findings
 from materializer.targets.row_dates import DAY, as_datetime
@@ -36,11 +40,21 @@ from storage.values.raw import Encoded, Key, Wrapped
 
 _LONGEST_REPLAY = 60.0
 """Seconds. The step has yet to read its snapshot."""
+_OUTAGE = 60.0
 _FEW_FAILURES = 20
 _NO_PAST = (Fault.SNAPSHOT_GONE, Fault.SNAPSHOT_UNAVAILABLE)
 
 _Dates = set[tuple[Key, str, float]]
 """Documents, each with a partition and a date that it falls under."""
+
+
+class _Search(NamedTuple):
+    """Where to read documents, and which of their dates count."""
+
+    context: StepContext
+    horizon: Horizon
+    query: Callable[[Sequence[Key]], Query]
+    ways: Sequence[Pipeline]
 
 
 class LateSearch:
@@ -54,24 +68,51 @@ class LateSearch:
         self._now = replace(context, is_diagnosing=True, inputs=replace(context.inputs))
         self._then = replace(self._now, as_of=seen, inputs=InputRows())
         self._may_fail = view.max_skipped if context.plan.failures else _FEW_FAILURES
+        self._with_deletes: set[str] = set()
 
-    async def through(self, changed: Changed, replay: Replay, *, is_all: bool) -> None:
+    async def through(self, changed: Changed, oplog: Oplog, *, is_all: bool) -> None:
         """Unless the `changed` ids are all that there are, the others come from the oplog."""
         if Thaw() in self._horizon.thaws or self._plan.has_no_events:
             return
         unnamed = [name for name in self._probes if not is_all or changed.get(name, ()) is None]
         for name in self._probes.keys() - unnamed:
             await self._among(name, changed.get(name) or ())
-        since, until = self._then.as_of, max(map(self._now.time_of, unnamed), default=self._then.as_of)
-        if since < until:
-            reads = {name: self._plan.inputs[name].fields for name in unnamed}
-            try:
-                async with asyncio.timeout(_LONGEST_REPLAY):
-                    is_whole = await replay(since, until, reads, self._among)
-            except TimeoutError:
-                is_whole = False
-            if not is_whole:
-                self._note_unread()
+        try:
+            async with asyncio.timeout(_LONGEST_REPLAY):
+                is_whole = await self._in_the_oplog(oplog, unnamed)
+        except (PyMongoError, TimeoutError) as error:
+            if not (isinstance(error, TimeoutError) or is_beyond_reach(error)):
+                raise
+            is_whole = False
+        if not is_whole:
+            self._note_unread()
+
+    async def _in_the_oplog(self, oplog: Oplog, unnamed: Sequence[str]) -> bool:
+        since, life = self._then.as_of, self._plan.shortest_life or math.inf
+        reads = {name: self._plan.inputs[name].fields for name in self._probes}
+        until = max(map(self._now.time_of, unnamed), default=since)
+        if since < until and not await oplog.changed(
+            {n: reads[n] for n in unnamed}, since, until, self._among
+        ):
+            return False
+        # In an outage a document can come and expire, and only its event still has its date.
+        if life < math.inf and self._now.as_of.time - since.time > min(_OUTAGE, life / 24):
+            for name in sorted(self._with_deletes):
+                async with aclosing(oplog.inserted(name, reads[name], since, self._now.as_of)) as batches:
+                    async for documents in batches:
+                        self._count(name, await self._expired(name, documents, before(self._now.as_of, life)))
+        return True
+
+    async def _expired(self, collection: str, documents: Sequence[Encoded], bound: float) -> _Dates:
+        """The dates before the bound that these documents fall under, if they no longer exist."""
+        by_key = {raw.key_of(raw.stored_id(each)): each for each in documents}
+        gone = by_key.keys() - await self._read(self._now, collection, list(by_key), frozenset())
+
+        def query(keys: Sequence[Key]) -> Query:
+            return Query(None, documents=[by_key[key] for key in keys])
+
+        horizon = replace(self._horizon, floors=(), settled=bound, thaws=(), behind=None)
+        return await self._probed(_Search(self._now, horizon, query, self._probes[collection]), list(gone))
 
     @cached_property
     def _probes(self) -> dict[str, list[Pipeline]]:
@@ -83,22 +124,22 @@ class LateSearch:
         return dict(map_reduce(found, lambda each: each[0], lambda each: each[1]))
 
     async def _among(self, collection: str, ids: Collection[Wrapped]) -> None:
-        for chunk in chunks_of(Keys(list(map(raw.canonical, ids)))) if ids else ():
-            assert isinstance(chunk, Keys)
-            if late := list(_each_once(collection, await self._dates(collection, list(chunk.keys)))):
-                spans = with_late(self.freezing.get("late", ()), late, self._plan)
-                self.freezing = {**self.freezing, "late": spans}
+        for keys in in_chunks(map(raw.canonical, ids), len):
+            present = list(await self._read(self._now, collection, keys, frozenset()))
+            self._with_deletes.update([collection] * (len(present) < len(keys)))
+            self._count(collection, await self._dates(collection, present) if present else set())
+
+    def _count(self, collection: str, dates: _Dates) -> None:
+        if dates:
+            spans = with_late(self.freezing.get("late", ()), _each_once(collection, dates), self._plan)
+            self.freezing = {**self.freezing, "late": spans}
 
     async def _dates(self, collection: str, keys: Sequence[Key]) -> _Dates:
-        """The frozen dates that these documents fall or fell under, if they exist and have changed."""
-        present = list(await self._read(self._now, collection, keys, frozenset()))
-        if not present:
-            return set()
-        stages = self._probes[collection]
+        """The frozen dates that these documents fall or fell under, if they have changed."""
+        search = _Search(self._now, self._horizon, partial(self._query, collection), self._probes[collection])
         try:
             now, then = await together(
-                self._probed(self._now, collection, present, stages),
-                self._probed(self._then, collection, present, stages),
+                self._probed(search, keys), self._probed(search._replace(context=self._then), keys)
             )
             return await self._changed(collection, now | then)
         except OperationFailure as error:
@@ -107,7 +148,7 @@ class LateSearch:
         # Any of them may have passed the filters before it changed.
         scope = [{"$match": dict(self._plan.scope)}] * self._plan.inputs[collection].confined
         unfiltered = [[*scope, *each] for each in self._probes_for(filters=False)[collection]]
-        return await self._probed(self._now, collection, present, [*stages, *unfiltered])
+        return await self._probed(search._replace(ways=[*search.ways, *unfiltered]), keys)
 
     async def _changed(self, collection: str, dates: _Dates) -> _Dates:
         """A step can be told of a change twice, or of one that leaves alone what the view reads."""
@@ -131,49 +172,49 @@ class LateSearch:
             for document in batch
         }
 
-    async def _probed(
-        self, context: StepContext, collection: str, keys: Sequence[Key], ways: Sequence[Pipeline]
-    ) -> _Dates:
+    async def _probed(self, search: _Search, keys: Sequence[Key]) -> _Dates:
         """A document on which a probe fails has no date, and is for the step to deal with."""
-        query, found = self._query(collection, keys), set[tuple[Key, str, float]]()
+        found: _Dates = set()
         try:
-            for stages in ways:
-                found.update(*map(self._frozen, await context.read(query.then([*stages, self._only_old]))))
+            for stages in search.ways if keys else ():
+                query = search.query(keys).then([*stages, _only_old(search.horizon)])
+                found.update(*(_frozen(search, each) for each in await search.context.read(query)))
         except OperationFailure as error:
             if not is_refusal(error):
                 raise
-            self._may_fail -= len(keys) == 1
+            self._may_fail -= len(keys) == 1 and search.context is self._now
             if self._may_fail < 0:
                 self._note_unread()
             elif len(keys) > 1:
                 for half in (keys[: len(keys) // 2], keys[len(keys) // 2 :]):
-                    found |= await self._probed(context, collection, half, ways)
+                    found |= await self._probed(search, half)
         return found
 
     def _query(self, collection: str, keys: Sequence[Key]) -> Query:
         return self._plan.scans[collection].queries(Keys(keys), self._now.pending)[0]
 
-    @cached_property
-    def _only_old(self) -> Document:
-        """A stage that keeps at least the frozen dates. Those in texts compare as the texts do."""
-        bound, fields = self._all_open_from, self._horizon.fields
-        limits = DatetimeMS(int(max(bound, -(2**63)))), as_datetime(bound + 2 * DAY).date().isoformat()
-        return {"$match": {"$or": [{field: {"$lt": limit}} for field in fields for limit in limits]}}
-
-    @property
-    def _all_open_from(self) -> float:
-        return max([self._horizon.settled, *(floor["before"] for floor in self._horizon.floors)])
-
-    def _frozen(self, probed: Encoded) -> _Dates:
-        prefix, row = self._now.naming.without_partition(probed)
-        date = self._horizon.date_in(row)
-        if date is None or not self._horizon.is_settled(row, prefix):
-            return set()
-        return {(raw.canonical(raw.inner(raw.fields(row)[TAG.encode()])), prefix, date)}
-
     def _note_unread(self) -> None:
-        spans = with_unread(self.freezing.get("late", ()), self._all_open_from, self._plan)
+        spans = with_unread(self.freezing.get("late", ()), _all_open_from(self._horizon), self._plan)
         self.freezing = {**self.freezing, "late": spans}
+
+
+def _all_open_from(horizon: Horizon) -> float:
+    return max([horizon.settled, *(floor["before"] for floor in horizon.floors)])
+
+
+def _only_old(horizon: Horizon) -> Stage:
+    """A stage that keeps at least the frozen dates. Those in texts compare as the texts do."""
+    bound = _all_open_from(horizon)
+    limits = DatetimeMS(int(max(bound, -(2**63)))), as_datetime(bound + 2 * DAY).date().isoformat()
+    return {"$match": {"$or": [{field: {"$lt": limit}} for field in horizon.fields for limit in limits]}}
+
+
+def _frozen(search: _Search, probed: Encoded) -> _Dates:
+    prefix, row = search.context.naming.without_partition(probed)
+    date = search.horizon.date_in(row)
+    if date is None or not search.horizon.is_settled(row, prefix):
+        return set()
+    return {(raw.canonical(raw.inner(raw.fields(row)[TAG.encode()])), prefix, date)}
 
 
 def with_outgrown(freezing: Document, findings: Findings, context: StepContext) -> Document:

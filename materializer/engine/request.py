@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence, Set
 from dataclasses import dataclass
-from typing import Protocol, TypeAlias
+from typing import Protocol
 
 from bson import Timestamp
 
@@ -13,15 +13,26 @@ from materializer.engine.progress import Progress
 from materializer.engine.shared_reads import Share
 from materializer.engine.transactions import Transactions
 from materializer.engine.write_set import Size
+from materializer.feed.snapshots import Batches
 from materializer.feed.touched import Fields
 from storage.server.statements import Write
 from storage.values.raw import Wrapped
 
-Replay: TypeAlias = Callable[
-    [Timestamp, Timestamp, Mapping[str, Fields], Callable[[str, Collection[Wrapped]], Awaitable[None]]],
-    Awaitable[bool],
-]
-"""Delivers the ids in which some fields changed between two cuts. Gives False if some cannot be told."""
+
+class Oplog(Protocol):
+    """Tells of the writes after one cut and through another."""
+
+    async def changed(
+        self,
+        reads: Mapping[str, Fields],
+        since: Timestamp,
+        until: Timestamp,
+        deliver: Callable[[str, Collection[Wrapped]], Awaitable[None]],
+    ) -> bool:
+        """Deliver the ids in which these fields of these collections changed. False if some are unknown."""
+
+    def inserted(self, collection: str, fields: Fields, since: Timestamp, until: Timestamp) -> Batches:
+        """These fields of the documents as they were inserted."""
 
 
 class Turn(Protocol):
@@ -75,7 +86,7 @@ class StepRequest:
     """The partitions that are stopped in those views."""
     fresh_cut: Callable[[], Awaitable[Timestamp]]
     """Gives a cut that is later than every commit so far."""
-    replay: Replay
+    oplog: Oplog
     report: Callable[[Progress], None]
     fell_back: Callable[[Cause], None]
     costs: Costs

@@ -9,8 +9,9 @@ from more_itertools import chunked
 
 from materializer import ViewError, ViewStorage
 from tests.engine.profiling import settled
+from tests.history.expiry import expire
 from tests.support.failpoints import fail_command, forget_the_past
-from tests.support.harness import PATIENCE, metric
+from tests.support.harness import PATIENCE, eventually, metric
 from tests.support.oracle import aggregate, assert_same_rows
 
 TODAY = datetime.now(UTC).replace(tzinfo=None, hour=0, minute=0, second=0, microsecond=0)
@@ -207,6 +208,31 @@ async def test_one_that_comes_while_no_daemon_runs_is_counted_once(harness, caus
         await forget_the_past(db)
     await harness.start()
     assert await late(harness) == 3
+
+
+async def test_one_that_comes_and_expires_within_an_outage_is_counted(harness):
+    db, now = harness.db, datetime.now(UTC)
+    await db.seconds.create_index("at", expireAfterSeconds=20)
+    await harness.start()
+    rule = {"field": "_id", "after": 10}
+    await declared(
+        harness, {**VIEW, "source": "seconds", "pipeline": [{"$sortByCount": "$at"}], "freeze": rule}
+    )
+    await harness.stop()
+    await db.seconds.insert_many(
+        [{"_id": "expires", "at": now - timedelta(seconds=30)}, {"_id": "undone", "at": now}]
+    )
+    await db.seconds.delete_one({"_id": "undone"})
+    await expire(db, "seconds", 0)
+
+    async def is_an_outage():
+        return (await db.command("hello"))["localTime"].replace(tzinfo=UTC) > stopped + timedelta(seconds=1)
+
+    stopped = datetime.now(UTC)
+    await eventually(is_an_outage)
+    await harness.start()
+    assert await late(harness) == 1
+    assert [each.key for each in await harness.views.failures("daily")] == ["expires"]
 
 
 async def test_changes_that_cannot_be_read_are_reported(harness, cli):

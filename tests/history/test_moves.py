@@ -6,7 +6,6 @@ The rules are of seconds, so that the tests can watch that happen.
 from datetime import UTC, datetime, timedelta
 
 from materializer import ViewStorage
-from tests.engine.profiling import settled
 from tests.support.harness import PATIENCE, eventually
 
 AFTER = 100
@@ -40,7 +39,6 @@ async def test_no_outage_edit_or_move_loses_a_write_or_a_frozen_row(harness):
     for before, _ in edits.values():
         await views.declare(before, force=True)
         await views.wait(before["_id"], timeout=PATIENCE)
-    await settled(harness)
     await harness.stop()
 
     now = datetime.now(UTC).replace(microsecond=0)

@@ -1,41 +1,44 @@
-"""Reading from the oplog which documents changed, for a step that was not given their ids."""
+"""Reading from the oplog what a step was not told: which documents changed, and what came and went."""
 
 from collections.abc import Awaitable, Callable, Collection, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from bson import Timestamp
-from pymongo.errors import PyMongoError
 
 from materializer.daemon.host import Host
 from materializer.feed.cuts import Cut
-from materializer.feed.feed import is_beyond_reach
+from materializer.feed.inserts import inserted
 from materializer.feed.replay import replay
+from materializer.feed.snapshots import Batches
 from materializer.feed.touched import Fields
 from storage.values.raw import Wrapped
 
 
-async def past_changes(
-    host: Host,
-    since: Timestamp,
-    until: Timestamp,
-    reads: Mapping[str, Fields],
-    deliver: Callable[[str, Collection[Wrapped]], Awaitable[None]],
-) -> bool:
-    """Deliver the ids in which these fields of these collections changed. False if some cannot be told."""
-    is_whole = True
+@dataclass(frozen=True)
+class PastChanges:
+    """The `Oplog` that steps get."""
 
-    async def deliver_cut(cut: Cut) -> None:
-        nonlocal is_whole
-        is_whole &= not (cut.gap or cut.removed & reads.keys())
-        for name, touched in cut.written.items():
-            is_whole &= touched.rerun(reads[name]) is None
-            await deliver(name, touched.ids(reads[name]))
+    host: Host
 
-    wanted = replace(host.stream.filter, sources=frozenset(reads), targets=frozenset(), owners=frozenset())
-    try:
-        await replay(host.stream, host.db, wanted, [since, until], deliver_cut)
-    except PyMongoError as error:
-        if not is_beyond_reach(error):
-            raise
-        return False
-    return is_whole
+    async def changed(
+        self,
+        reads: Mapping[str, Fields],
+        since: Timestamp,
+        until: Timestamp,
+        deliver: Callable[[str, Collection[Wrapped]], Awaitable[None]],
+    ) -> bool:
+        is_whole, feed = True, self.host.stream
+
+        async def deliver_cut(cut: Cut) -> None:
+            nonlocal is_whole
+            is_whole &= not (cut.gap or cut.removed & reads.keys())
+            for name, touched in cut.written.items():
+                is_whole &= touched.rerun(reads[name]) is None
+                await deliver(name, touched.ids(reads[name]))
+
+        wanted = replace(feed.filter, sources=frozenset(reads), targets=frozenset(), owners=frozenset())
+        await replay(feed, self.host.db, wanted, [since, until], deliver_cut)
+        return is_whole
+
+    def inserted(self, collection: str, fields: Fields, since: Timestamp, until: Timestamp) -> Batches:
+        return inserted(self.host.stream, self.host.db, collection, fields, since, until)

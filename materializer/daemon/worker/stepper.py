@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass
-from functools import partial
 from typing import NamedTuple
 
 from bson import Timestamp
@@ -12,7 +11,7 @@ from materializer.causes import PLANNED, Cause
 from materializer.daemon.host import Host
 from materializer.daemon.registry import Spec
 from materializer.daemon.rounds.seat import Seat
-from materializer.daemon.routing.past_changes import past_changes
+from materializer.daemon.routing.past_changes import PastChanges
 from materializer.daemon.worker.agenda import Agenda
 from materializer.daemon.worker.announcer import Announcer
 from materializer.daemon.worker.inbox import Inbox
@@ -159,7 +158,7 @@ class Stepper:
                 inputs,
                 held,
                 self._fresh_cut,
-                partial(past_changes, self.host),
+                PastChanges(self.host),
                 self.announcer.progressed,
                 self._fall_back,
                 self.announcer.costs,
