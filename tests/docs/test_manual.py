@@ -34,6 +34,7 @@ ORDERS = [
         ("docs/tutorial.md", [], 4),
         ("docs/how-to/from-merge.md", ORDERS, 2),
         ("docs/how-to/costs.md", ORDERS, 1),
+        ("docs/how-to/expiring-data.md", [], 3),
         pytest.param("docs/how-to/deploy.md", ORDERS, 4, marks=pytest.mark.soak),
     ],
 )
@@ -60,7 +61,7 @@ async def test_the_code_prints_what_the_page_says(harness, db, uri, tmp_path, pa
             printed.append((await shell.communicate())[0].decode())
             assert shell.returncode == 0, text
         else:
-            assert language == "console", f"nothing runs this block:\n{text}"
+            assert language == "console" or parse_yaml(text, page), f"nothing runs this block:\n{text}"
     assert len(printed) == commands
 
 
