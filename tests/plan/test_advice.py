@@ -120,3 +120,11 @@ async def test_mending_the_document_that_fails_in_parts_ends_the_reruns(harness,
     await harness.views.refresh("view")
     explanation = await harness.views.explain("view")
     assert (is_incremental(explanation), explanation.advice) == (True, ())
+
+
+async def test_a_window_with_an_order_of_its_own_follows_a_union_of_sorted_branches(harness, shop):
+    top = {"coll": "orders", "pipeline": [{"$sort": {"amount": -1}}, {"$limit": 3}]}
+    running = {"total": {"$sum": "$amount", "window": {"documents": ["unbounded", "current"]}}}
+    window = {"partitionBy": "$customer", "sortBy": {"at": 1}, "output": running}
+    view = {"_id": "v", "source": "orders", "pipeline": [{"$unionWith": top}, {"$setWindowFields": window}]}
+    assert "Whole" not in (await harness.views.explain(view)).plan

@@ -6,6 +6,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from itertools import takewhile
 from typing import Any
 
 from materializer.pipeline.analysis.order import RANKED, order_shows
@@ -15,8 +16,10 @@ from materializer.pipeline.expressions import WHOLE, references
 from materializer.pipeline.stages import (
     Pipeline,
     Stage,
+    all_stages,
     kind_of,
     map_subpipelines,
+    name_of,
     partition_of,
     parts,
     path_of,
@@ -55,7 +58,10 @@ def _stable(
             continue
         shows = order_shows(later, at_end=is_array)
         if kind_of(stage).merges and not kind_of(stage).replaces and order_shows([stage], at_end=shows):
-            stages.append({"$unset": _TIE})  # the server would drop a `$sort` straight before its own
+            if spec.get("sortBy") and _comes_from_ordered_branches(stages):
+                stages += _sorting({}, ["_id"], False)  # that order would only break the window's ties
+            else:
+                stages.append({"$unset": _TIE})  # the server would drop a `$sort` straight before its own
         if name == "$sort" and spec and order_shows(later, at_end=is_array and not (is_stored and is_joined)):
             stages += _sorting(spec, _ties(spec, key_fields, later), is_stored)
         elif name == "$sortByCount" and shows:
@@ -77,6 +83,12 @@ def _stable(
             )
             stages.append(map_subpipelines(stage, inside))
     return stages
+
+
+def _comes_from_ordered_branches(stages: Pipeline) -> bool:
+    """Whether their output is in the order of a `$unionWith`, of which some side may be sorted."""
+    last = takewhile(lambda stage: kind_of(stage).keeps_order, reversed(stages))
+    return "$unionWith" in map(name_of, last) and "$sort" in map(name_of, all_stages(stages))
 
 
 def _ties(sort: dict[str, Any], key_fields: Sequence[str], later: Pipeline) -> list[str]:
