@@ -6,6 +6,7 @@ from pydantic import BeforeValidator, Field, SecretStr, field_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from materializer.durations import Duration, Period
+from materializer.read_preference import read_preference_of
 from materializer.validation import NOT_A_FLAG
 from storage import StorageError
 from storage.log import MAX_TOMBSTONES, WRITE_LEASE, checked_partition_field
@@ -68,6 +69,7 @@ class Settings(BaseSettings):
     max_transaction_bytes: Annotated[Size, Field(le=16_000_000)] = 4_000_000
     max_pending_ids: Size = _PENDING_IDS
     build_range: Size = 2_000_000
+    build_read_preference: Text | None = None
 
     http: str | None = None
     metrics: str | None = None
@@ -92,6 +94,17 @@ class Settings(BaseSettings):
             return checked_partition_field(name)
         except StorageError as error:
             raise ValueError(str(error)) from None
+
+    @field_validator("build_read_preference")
+    @classmethod
+    def _usable_preference(cls, text: str | None) -> str | None:
+        read_preference_of(text or "primary")
+        return text
+
+    @property
+    def build_reads(self) -> Any:
+        """`build_read_preference` as the driver takes it."""
+        return read_preference_of(self.build_read_preference or "primary")
 
     @property
     def max_ids_in_a_pass(self) -> int:

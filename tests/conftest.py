@@ -79,6 +79,15 @@ async def db(client):
 
 
 @pytest.fixture
+async def sources(client, db):
+    """Two empty databases, for views with a `source_database`."""
+    databases = [client[f"{db.name}_{name}"] for name in ("shop", "other")]
+    yield databases
+    for each in databases:
+        await client.drop_database(each)
+
+
+@pytest.fixture
 async def harness(uri, db):
     """Stops its daemons afterwards, and fails the test if they leave a task behind."""
     harness = Harness(uri, db)

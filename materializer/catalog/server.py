@@ -11,6 +11,7 @@ from pymongo.errors import ConfigurationError, ConnectionFailure, InvalidName, O
 from pymongo.read_concern import ReadConcern
 
 from materializer.catalog.uri import reduced
+from materializer.databases import SYSTEM_DATABASES, sibling
 from materializer.errors import ConfigError, ViewError
 from materializer.settings import Settings
 from materializer.views.definition import Definition
@@ -19,7 +20,6 @@ from storage.server.faults import ATLAS_ERROR, Fault, fault_of, message_of
 
 _WIRE_VERSION_OF_7_0, _WIRE_VERSION_OF_8_0 = 21, 25
 _AUTHENTICATION_FAILED = 18
-_SYSTEM_DATABASES = ("admin", "config", "local")
 # A missing database or index, and a collation that differs from a standard view's, which is inlined.
 _LEFT_TO_THE_RUN = (26, 27, 167, 291)
 
@@ -93,7 +93,7 @@ def _database(client: AsyncMongoClient[Any], settings: Settings) -> Database:
         ) from None
     except InvalidName as error:
         raise ConfigError(f"The database name is wrong: {error}.", "Correct it.") from None
-    if name in _SYSTEM_DATABASES:
+    if name in SYSTEM_DATABASES:
         raise ConfigError(f"The database {name!r} has no change streams.", "Name your own with --database.")
     return db
 
@@ -145,6 +145,7 @@ def connection_fault(error: Exception) -> ConfigError:
 
 async def check_syntax(db: Database, view: Definition) -> None:
     """Have the server parse the pipeline as written, because a plan may leave out or rewrite stages."""
+    db = sibling(db, view.source_database)
     command = {"aggregate": view.source, "pipeline": [*view.pipeline], "cursor": {}}
     if view.collation:
         command["collation"] = view.collation

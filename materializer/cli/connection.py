@@ -28,7 +28,14 @@ def with_views(
     async def connected_work() -> T:
         async with connected(settings) as db:
             await inspect_server(db)
-            return await work(Views(db, partition_field=settings.partition_field), db)
+            return await work(
+                Views(
+                    db,
+                    partition_field=settings.partition_field,
+                    build_read_preference=settings.build_read_preference,
+                ),
+                db,
+            )
 
     return asyncio.run(connected_work())
 

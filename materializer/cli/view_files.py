@@ -8,6 +8,7 @@ from typer import Exit
 
 from materializer.cli.output import complain
 from materializer.client import Explanation, Views
+from materializer.databases import sibling
 from materializer.deploy.declared import footprint, valid_views
 from materializer.errors import ViewError
 from materializer.files import ViewFile, files_under, read_views, unread_mentions
@@ -48,7 +49,8 @@ def refuse_other_databases(files: Sequence[ViewFile], database: str) -> None:
     refuse(
         [
             f"{file.where}: The script chooses the database {file.database!r}, and this command works on "
-            f"{database!r}. Name the script's database with --database, or take the choice out of the script."
+            f"{database!r}. Name the script's database with --database, or take the choice out of the "
+            f"script. To read there and keep the rows here, end with a $merge into the db {database!r}."
             for file in files
             if file.database not in (None, database)
         ]
@@ -63,7 +65,9 @@ async def refuse_narrowing_hints(files: Sequence[ViewFile], db: Database) -> Non
             "view would read. Remove the hint, and write the index's condition as a $match."
             for file in files
             if file.hint is not None
-            for index in await list_indexes(db, file.definition["source"])
+            for index in await list_indexes(
+                sibling(db, file.definition.get("source_database")), file.definition["source"]
+            )
             if file.hint in (index["name"], dict(index["key"]))
             and (index.get("sparse") or "partialFilterExpression" in index)
         ]

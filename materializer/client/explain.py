@@ -61,7 +61,7 @@ def explain(name: str, plan: Plan, facts: Mapping[str, Facts]) -> Explanation:
     )
     indexes: dict[str, MissingIndex] = {}
     for collection, keys, purpose in _wanted_indexes(plan, facts):
-        command = _command(collection, keys, plan.collation, facts[collection].collation)
+        command = _command(collection, keys, plan.collation, facts[collection])
         indexes.setdefault(command, MissingIndex(collection, keys, purpose, command))
     return Explanation(
         name, plan.strategy, plan.reason, identity, costs, plan.advice, tuple(indexes.values()), printed(plan)
@@ -110,13 +110,12 @@ def _wanted_indexes(plan: Plan, facts: Mapping[str, Facts]) -> Iterator[WantedIn
                 yield WantedIndex(collection, dict.fromkeys([*scope, path], 1), "to join it")
 
 
-def _command(
-    collection: str, keys: dict[str, Any], wanted: Mapping[str, Any] | None, default: Mapping[str, Any] | None
-) -> str:
+def _command(collection: str, keys: dict[str, Any], wanted: Mapping[str, Any] | None, facts: Facts) -> str:
     """An index takes its collection's collation unless told otherwise, and then needs a name of its own."""
     arguments = [keys]
-    if wanted != default:
+    if wanted != facts.collation:
         collation = dict(wanted or {"locale": "simple"})
         arguments.append({"collation": collation, "name": "_".join([*keys, collation["locale"]])})
     name, *as_json = (json.dumps(value, ensure_ascii=False) for value in (collection, *arguments))
-    return f"db.getCollection({name}).createIndex({', '.join(as_json)})"
+    db = f"db.getSiblingDB({json.dumps(facts.database, ensure_ascii=False)})" if facts.database else "db"
+    return f"{db}.getCollection({name}).createIndex({', '.join(as_json)})"

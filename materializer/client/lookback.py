@@ -9,7 +9,17 @@ from materializer.views.definition import Definition
 from storage.log import log_id
 from storage.server.driver import Database, Document, bookkeeping, resolved
 
-_REBUILDING = ("source", "pipeline", "key_fields", "collation", "stamp", "lookback", "form", "partition_by")
+_REBUILDING = (
+    "source",
+    "source_database",
+    "pipeline",
+    "key_fields",
+    "collation",
+    "stamp",
+    "lookback",
+    "form",
+    "partition_by",
+)
 """The fields of a definition whose change needs a rebuild."""
 
 

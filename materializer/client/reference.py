@@ -11,6 +11,7 @@ from typing import Any
 from bson import DatetimeMS, Timestamp
 
 from materializer.client.overlay import Overlay
+from materializer.client.sources import Sources
 from materializer.errors import ViewError
 from materializer.operators.base.queries import HORIZON
 from materializer.operators.group.keys import group_value
@@ -38,7 +39,6 @@ from materializer.plan.written import written
 from materializer.targets.naming import partition_in, prefix_of
 from materializer.views.definition import Definition
 from materializer.views.failure import Failure
-from storage.server.driver import RAW, Database, bookkeeping, resolved
 from storage.values import raw
 from storage.values.form import Form
 
@@ -62,20 +62,17 @@ class Reference:
     def variables(self) -> dict[str, Any]:
         return {} if self.needed_from is None else {HORIZON: DatetimeMS(math.floor(self.needed_from))}
 
-    async def partitions(self, db: Database) -> list[str]:
+    async def partitions(self, sources: Sources) -> list[str]:
         """The prefixes of the partitions that have a document."""
         partitioning, found = self.plan.partitioning, set[str]()
         assert partitioning is not None
         stages = [*partitioning.spreading, {"$group": {"_id": f"${PARTITION}"}}, {"$replaceWith": "$_id"}]
-        options: dict[str, Any] = {"readConcern": {"level": "snapshot", "atClusterTime": self.as_of}}
         names = sorted(united(self.plan.source, self.as_written) - self.plan.unpartitioned)
         for name in names:
-            documents = bookkeeping(db, name).with_options(codec_options=RAW)
-            overlaid = self.overlay.applied(name, stages)
-            async for each in await resolved(documents.aggregate(overlaid, allowDiskUse=True, **options)):
-                found.add(prefix_of(raw.fields(bytes(each.raw))[b"v"]))
+            async for each in sources.read(name, self.overlay.applied(name, stages)):
+                found.add(prefix_of(raw.fields(each)[b"v"]))
         for name in (name for name in names if not self.facts[name].finds(partitioning.field)):
-            if len(found) * await resolved(db[name].estimated_document_count()) > _MOST_READS:
+            if len(found) * await sources.count(name) > _MOST_READS:
                 raise ViewError(
                     f"A run for each of {len(found):,} partitions would read all of {name!r} each time.",
                     f"Create an index that starts with {partitioning.field!r}, or verify one partition.",

@@ -67,6 +67,11 @@ class Report:
         return name if isinstance(name, str) and name else None
 
     @property
+    def source_database(self) -> str | None:
+        name = self.definition.get("source_database")
+        return name if isinstance(name, str) else None
+
+    @property
     def is_joined(self) -> bool:
         """Whether it takes part in the commits of its group. An edit that keeps it there changes nothing."""
         return bool(self.together and self.stored.get("joined") and self.stored["together"] == self.together)
@@ -175,6 +180,7 @@ class Report:
             late=stored.get("late", 0),
             partial=tuple(stored.get("partial", ())),
             together=self.together,
+            source_database=self.source_database,
             plain_inputs=tuple(stored.get("plain_inputs", ())),
         )
 
@@ -299,6 +305,8 @@ async def _read(db: Database, names: Sequence[str] | None) -> dict[str, Report]:
         holder = lease["holder"] if lease else None
         trouble = troubles.get((name, None)) or troubles.get((None, holder))
         stored = found[STATUS].get(name, {})
+        if (delay := stored.get("delay")) and found[DAEMONS].get(holder or "", {}).get("alive"):
+            trouble = ViewError(delay["error"], code=delay["code"])
         reports[name] = Report(definition, stored, lease, found[DAEMONS].get(holder or ""), queues, trouble)
     # Heartbeats need a majority too, so without one a daemon that is waiting looks like a dead one.
     if not queues and reports and (fault := await majority_fault(db)):

@@ -1,6 +1,6 @@
 """Reading collections as they were at a cluster time."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator
 from typing import Any
 
 import bson
@@ -26,13 +26,21 @@ async def documents_at(db: Database, collection: str, query: Document, time: Tim
     return [bson.decode(data, CODEC) async for data in read_at(db, collection, [{"$match": query}], time)]
 
 
-async def read_at(
+def read_at(
     db: Database, collection: str, pipeline: list[Document], time: Timestamp, **options: Any
-) -> AsyncIterator[Encoded]:
-    options |= {"readConcern": {"level": "snapshot", "atClusterTime": time}, "batchSize": _BATCH}
+) -> AsyncGenerator[Encoded, None]:
+    return read_with(
+        db, collection, pipeline, readConcern={"level": "snapshot", "atClusterTime": time}, **options
+    )
+
+
+async def read_with(
+    db: Database, collection: str, pipeline: list[Document], **options: Any
+) -> AsyncGenerator[Encoded, None]:
+    """Run a pipeline with these options of `aggregate`, and with the read preference of `db`."""
     try:
-        documents = bookkeeping(db, collection).with_options(codec_options=RAW)
-        cursor = await resolved(documents.aggregate(pipeline, allowDiskUse=True, **options))
+        documents = bookkeeping(db, collection).with_options(RAW, db.read_preference)
+        cursor = await resolved(documents.aggregate(pipeline, allowDiskUse=True, batchSize=_BATCH, **options))
         while batch := await resolved(cursor.to_list(_BATCH)):
             for document in batch:
                 yield Encoded(bytes(document.raw))

@@ -17,6 +17,7 @@ from materializer.client.leeway import Leeway
 from materializer.client.overlay import NO_OVERLAY, InputUnsettled, Overlay
 from materializer.client.reference import Reference
 from materializer.client.snapshots import read_at
+from materializer.client.sources import Sources, sources_at
 from materializer.client.view_storage import form_of, rows_filter
 from materializer.errors import ViewError
 from materializer.pipeline.analysis.repeatable import RANDOM
@@ -163,20 +164,21 @@ async def compare(
     reference = Reference(view, await Catalog(db).facts_for(view), plan, as_of, skipped, overlay)
 
     def matched(reference: Reference) -> Awaitable[tuple[int, list[Encoded], Counter[bytes]]]:
-        rows = _expected(db, reference, chosen)
+        rows = _expected(sources, reference, chosen)
         return _matched(
             (row async for row in rows if takes_all or is_compared(row, is_stored=False)), stored_digests
         )
 
-    try:
-        total, unmatched, stored_digests = await matched(reference)
-    except OperationFailure as error:
-        # The first run is the user's own pipeline. What failed in it may be needed only by frozen rows.
-        needed_from = min(horizon.final, selection.needed_from if selection else math.inf)
-        is_filtered = plan.leaves_out_frozen and not takes_all and needed_from > -math.inf
-        if not is_filtered or fault_of(error) is not Fault.OF_THE_VIEW:
-            raise
-        total, unmatched, stored_digests = await matched(replace(reference, needed_from=needed_from))
+    async with sources_at(db, plan, as_of) as sources:
+        try:
+            total, unmatched, stored_digests = await matched(reference)
+        except OperationFailure as error:
+            # The first run is the user's own pipeline. What failed in it may be needed only by frozen rows.
+            needed_from = min(horizon.final, selection.needed_from if selection else math.inf)
+            is_filtered = plan.leaves_out_frozen and not takes_all and needed_from > -math.inf
+            if not is_filtered or fault_of(error) is not Fault.OF_THE_VIEW:
+                raise
+            total, unmatched, stored_digests = await matched(replace(reference, needed_from=needed_from))
     left: list[Encoded] = []
     stored_ids: dict[Encoded, list[Tagged]] = {}
     if stored_digests.total():
@@ -280,7 +282,7 @@ def _without_numbers(value: Any) -> Any:
     return 0 if isinstance(value, int | float | Decimal128) else value
 
 
-async def _expected(db: Database, reference: Reference, chosen: Partitions) -> AsyncIterator[Encoded]:
+async def _expected(sources: Sources, reference: Reference, chosen: Partitions) -> AsyncIterator[Encoded]:
     """The rows of a fresh run, as a view stores them: with `_id` first, and no storage's bookkeeping."""
     view, plan = reference.view, reference.plan
     refused = {_prefix(f.partition) + plain_key(f.key) for _, f in reference.skipped if f.kind == "row"}
@@ -292,10 +294,10 @@ async def _expected(db: Database, reference: Reference, chosen: Partitions) -> A
     naming = Naming(plan.identity, default_row_key)
     prefixes = [""]
     if view.partition_by:
-        prefixes = [_prefix(chosen.only)] if chosen.only is not None else await reference.partitions(db)
+        prefixes = [_prefix(chosen.only)] if chosen.only is not None else await reference.partitions(sources)
     for prefix in (prefix for prefix in prefixes if not prefix or chosen.has(prefix)):
         pipeline = reference.pipeline(partition_in(prefix) if prefix else view.partition, keeps_id=keeps_id)
-        async for row in read_at(db, plan.source, pipeline, reference.as_of, **options):
+        async for row in sources.read(plan.source, pipeline, **options):
             if refused and prefix + naming.occurrence(row, 1).key in refused:
                 continue
             if dropped or not raw.has_id_first(row):

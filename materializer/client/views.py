@@ -20,6 +20,7 @@ from materializer.client.declaring import as_stored, replacement_by
 from materializer.client.explain import Explanation, explain
 from materializer.client.failures import read_failures
 from materializer.client.lookback import refuse_lossy_edit, refuse_lossy_rebuild
+from materializer.client.member import on_build_member
 from materializer.client.missing import refuse_emptying
 from materializer.client.overlay import InputUnsettled
 from materializer.client.preview import compare_now
@@ -30,6 +31,7 @@ from materializer.client.verify import Verification
 from materializer.client.view_storage import check_partition, read_record, rows_filter
 from materializer.client.waiting import Outcome, Patience, Until, Waiter
 from materializer.plan import Facts, Plan, PlanFallbacks, Setting, make_plan
+from materializer.read_preference import read_preference_of
 from materializer.records import LEASES, TARGETS, VIEWS
 from materializer.records.leases import with_time_of
 from materializer.records.migrations import current_lease, fallbacks_in
@@ -45,19 +47,28 @@ from storage.values.form import DEFAULT_PARTITION_FIELD
 Names = str | Iterable[str]
 
 _VERIFY_TRIES = 4
+_MEMBER_PATIENCE = 60
 
 
 class Views:
     """Declares, waits for, inspects and removes the views of a database.
 
     `db` is a database of PyMongo's async client or of Motor. Pass `partition_field` if the daemons have
-    another default.
+    another default. Whole pipelines run where `build_read_preference` says, or else where the daemons' does.
     """
 
-    def __init__(self, db: Database, *, partition_field: str = DEFAULT_PARTITION_FIELD) -> None:
+    def __init__(
+        self,
+        db: Database,
+        *,
+        partition_field: str = DEFAULT_PARTITION_FIELD,
+        build_read_preference: str | None = None,
+    ) -> None:
+        read_preference_of(build_read_preference or "primary")
         self._db = db = db.with_options(read_preference=ReadPreference.PRIMARY, read_concern=ReadConcern())
         self._partition_field = partition_field
         self._waiter = Waiter(db)
+        self._member = partial(on_build_member, db, build_read_preference)
 
     @property
     def partition_field(self) -> str:
@@ -156,7 +167,7 @@ class Views:
                 rows = thaw_of(plan, start, end, partition)
                 thaws[name] = request_for(rows, lose_history=lose_history)
                 if on_preview or not lose_history:
-                    previews.append(await preview_thaw(self._db, view, plan, facts, rows))
+                    previews.append(await preview_thaw(await self._member(timeout), view, plan, facts, rows))
                 if on_preview:
                     on_preview(previews[-1])
             for preview in () if lose_history else previews:
@@ -200,7 +211,9 @@ class Views:
 
         async def attempt() -> Verification:
             report, as_of, stored_at = await self._whole_result(name, partition, patience)
-            return await Chain(self._db, self._plan, as_of, stored_at).verify(report, partition)
+            return await Chain(await self._member(timeout), self._plan, as_of, stored_at).verify(
+                report, partition
+            )
 
         policy = {"stop": stop_after_attempt(_VERIFY_TRIES), "sleep": partial(pause, self._db)}
         return await retried(attempt, lambda error: isinstance(error, InputUnsettled), **policy)
@@ -230,6 +243,7 @@ class Views:
     async def preview(self, definition: Mapping[str, Any]) -> Verification:
         """Tell what declaring the view would do: it would add the `missing` rows and remove the `extra`."""
         view, plan, _ = await self._plan(as_stored(self._db, definition))
+        member = await self._member(_MEMBER_PATIENCE)
         found, now = await snapshot_of(self._db, TARGETS, {"_id": log_id(view.target, view.partition)})
         field = view.partition_by or view.partition_field or self._partition_field
         unowned = {
@@ -239,7 +253,7 @@ class Views:
             "partition_field": field,
             "partition_by": view.partition_by,
         }
-        return (await compare_now(self._db, view, plan, next(iter(found), unowned), now)).verification
+        return (await compare_now(member, view, plan, next(iter(found), unowned), now)).verification
 
     @unbound_read
     async def filter(self, name: str) -> Document:

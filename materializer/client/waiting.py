@@ -197,7 +197,7 @@ class Waiter:
         # The events of a transaction across shards come later than the time that its client is told.
         goal = wanted = now if after is None else max(after, now) if self._sharded else after
         if nudged := goal >= now:  # an earlier time may well have been reported already
-            await self._nudge()
+            await self._nudge(name)
         asked = await self._request_by(name, wanted)
         rerun_requested, followed = False, set[str]()
         report: Report | None = None
@@ -216,10 +216,10 @@ class Waiter:
             if inputs and report.stored["state"] != "cycle":
                 for upstream in sorted(inputs):
                     if upstream not in done:
-                        await self._wait(upstream, goal, patience, on_status, done)
+                        await self._wait_for_input(upstream, goal, patience, on_status, done)
                 followed |= inputs
                 wanted = await self._now()  # later than the commits that brought the inputs up to date
-                await self._nudge()
+                await self._nudge(name)
                 continue
             if report.is_current and report.stored["state"] == "ok" and not waits_for_group:
                 reached = report.time is not None and report.time >= wanted and report.has_seen(wanted)
@@ -229,8 +229,22 @@ class Waiter:
                     rerun_requested = bool(await self.request_rerun(name))
             if not nudged:
                 nudged = True
-                await self._nudge()
+                await self._nudge(name)
             await patience.pause(name, report)
+
+    async def _wait_for_input(
+        self,
+        name: str,
+        after: Timestamp,
+        patience: Patience,
+        on_status: Callable[[Status], None] | None,
+        done: set[str],
+    ) -> None:
+        try:
+            await self._wait(name, after, patience, on_status, done)
+        except ViewError as error:
+            if error.code != "unknown_view":  # the target of a removed one is any collection
+                raise
 
     async def _request_by(self, name: str, time: Timestamp) -> Timestamp | None:
         """Give the request that must be answered first. After a reset, readers get no `as_of` until it is."""
@@ -254,13 +268,14 @@ class Waiter:
         now, self._sharded = await present(self._db)
         return now
 
-    async def _nudge(self) -> None:
+    async def _nudge(self, view: str | None = None) -> None:
         """Makes daemons report at once. Without the right to write, waiting takes up to a tick longer."""
         if not self._may_write:
             return
         try:
-            ticks = bookkeeping(self._db, TICKS)
-            await resolved(ticks.update_one({"_id": NUDGE}, {"$inc": {"count": 1}}, upsert=True))
+            tick = {"_id": NUDGE if view is None else f"{NUDGE}/{view}"}
+            change = {"$currentDate": {"at": True}, "$inc": {"count": 1}}
+            await resolved(bookkeeping(self._db, TICKS).update_one(tick, change, upsert=True))
             if self._sharded:
                 await nudge_shards(self._db)
         except OperationFailure as error:

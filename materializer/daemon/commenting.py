@@ -26,6 +26,9 @@ class Commenting:
     def __getitem__(self, name: str) -> "Commenting":
         return Commenting(self._handle[name], self._comment)
 
+    def get_database(self, *args: Any, **options: Any) -> "Commenting":
+        return Commenting(self._handle.get_database(*args, **options), self._comment)
+
     def get_collection(self, *args: Any, **options: Any) -> "Commenting":
         return Commenting(self._handle.get_collection(*args, **options), self._comment)
 

@@ -13,7 +13,8 @@ from materializer.feed.shards import committing_transactions
 from materializer.settings import Settings
 from storage.server.driver import Database
 
-_CONTROL_CONNECTIONS = 8
+_CONTROL_CONNECTIONS = 1000
+"""The stream of each source database holds one all the time. All else on that client needs a few."""
 _CONTROL_TIMEOUT_MS = 15_000
 
 

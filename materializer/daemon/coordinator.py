@@ -18,11 +18,10 @@ from materializer.daemon.assignment import assign
 from materializer.daemon.host import Host
 from materializer.daemon.registry import Registry, Spec
 from materializer.daemon.reporter import Reporter
-from materializer.daemon.rounds.scheduler import Scheduler
 from materializer.daemon.rounds.seat import Seat
 from materializer.daemon.routing.catch_up import CatchUp
-from materializer.daemon.routing.lane import PartitionLane
-from materializer.daemon.routing.router import Router
+from materializer.daemon.routing.lane import Lane
+from materializer.daemon.routing.lanes import Lanes, Way
 from materializer.daemon.worker.worker import Worker
 from materializer.engine.cleanup import drop_orphans
 from materializer.feed.cuts import Cut
@@ -31,7 +30,6 @@ from materializer.records import (
     DAEMONS,
     ERASURES,
     LEASES,
-    NUDGE,
     REQUESTS,
     STATUS,
     TARGETS,
@@ -59,11 +57,13 @@ class News:
     membership: bool = False
     views: dict[str, Any] = field(default_factory=dict)
     collections: set[str] = field(default_factory=set)
+    databases: set[str] = field(default_factory=set)
+    """The source databases in which anything may have changed."""
     leases: set[Any] = field(default_factory=set)
     requests: set[Any] = field(default_factory=set)
 
     def concerns(self, spec: Spec) -> bool:
-        return self.everything or spec.name in self.views or bool(self.collections & spec.facts.keys())
+        return self.everything or spec.name in self.views or spec.depends_on(self.collections, self.databases)
 
 
 class Coordinator:
@@ -71,16 +71,13 @@ class Coordinator:
         self.workers: dict[str, Worker] = {}
         self.tasks: dict[Worker, asyncio.Task[None]] = {}
         self.catch_up = CatchUp(host)
-        self.reporter = Reporter(host, self.workers, self.applied, self.saw_members, self._unrouted)
-        partitions = Router(host.feed.db, host.settings.partition_field)
-        self.lane = PartitionLane(host.stream, partitions, self.reporter.routed)
+        self.lanes = Lanes(host, self._note, lambda: self.reporter.routed(), died)
+        self.reporter: Reporter = Reporter(host, self.workers, self, self.lanes)
         self.seats: dict[str, Seat] = {}
-        self.schedulers = Scheduler(host), Scheduler(replace(host, feed=self.lane))
-        """For the views that take their cuts from the feed, and from the lane."""
         self.ready = asyncio.Event()
         self._host, self._died, self._db = host, died, host.feed.db
         self._registry = Registry(self._db, host.settings, host.place, edition)
-        self._router = Router(self._db, host.settings.partition_field)
+        self._ways: dict[Worker, Way] = {}
         self._news, self._applying = News(host.feed.cut, everything=True), News()
         self._wake = asyncio.Event()
         self._mine: set[str] = set()
@@ -123,16 +120,25 @@ class Coordinator:
             self._retire(worker, abort=True)
         self._wake.set()
 
+    def saw_privileges(self, databases: set[str]) -> None:
+        """Plan again the views of source databases that the daemon's user may now read."""
+        self._note(Cut(self._host.feed.cut, self._host.feed.cut, refused=databases))
+
+    def lane_of(self, worker: Worker) -> Lane | None:
+        way = self._ways.get(worker)
+        return way.lane if way and worker in way.router else None
+
     async def deliver(self, cut: Cut) -> None:
-        deliveries = await self._router.route(cut)  # with no partitions to tell apart, it reads nothing
+        deliveries = await self.lanes.direct.route(cut)  # with no partitions to tell apart, it reads nothing
         # Nothing below may suspend: workers must get all of a cut at the moment that it becomes the feed's.
         for to, collection, ids, rerun in deliveries:
             to.receive(cut, collection, ids, rerun)
-        self.lane.offer(cut)
-        if ticks := cut.control.pop(TICKS, None):
-            self.reporter.ticked(nudged=NUDGE in ticks)
-            for scheduler in self.schedulers if NUDGE in ticks else ():
-                scheduler.hurry()
+        self.lanes.offer(cut)
+        if nudges := cut.nudges:
+            awaited = (self._ways.get(self.workers[name]) for name in nudges if name in self.workers)
+            self.lanes.hurry(filter(None, awaited) if all(nudges) else None)
+        if cut.control.pop(TICKS, None):
+            self.reporter.ticked(nudged=bool(nudges))
         if cut.control or cut.redefined or cut.reindexed or cut.gap:
             self._note(cut)
 
@@ -141,9 +147,12 @@ class Coordinator:
         while True:
             self._wake.clear()
             self._applying, self._news = self._news, News()
+            before_reading = self._host.feed.cut
             await self._host.troubles.persist("reading_definitions", lambda: self._apply(self._applying))
             began = time.monotonic()
+            self.lanes.follow(self._registry.databases, before_reading)
             self._reconcile()
+            self._close_unused_lanes()
             if self._applying.since is not None:
                 self.reporter.soon()
             self._applying = News()
@@ -164,11 +173,16 @@ class Coordinator:
         news.membership |= DAEMONS in cut.control
         news.views |= {name_of_id(view_id): view_id for view_id in cut.control.get(VIEWS, ())}
         news.collections |= (changed := _with_changed_facts(cut))
+        news.databases |= cut.lost | cut.refused
         news.leases.update(filter(_is_name, cut.control.get(LEASES, ())))
         news.requests.update(filter(_is_name, cut.control.get(REQUESTS, ())))
-        if cut.gap:
-            self._distrusted |= self.workers.keys()
-        for worker in list(self.tasks) if news.everything or news.views or changed else ():
+        if cut.gap or cut.lost:
+            self._distrusted.update(
+                name
+                for name, each in self.workers.items()
+                if cut.gap or each.spec.source_database in cut.lost
+            )
+        for worker in list(self.tasks) if news.everything or news.views or changed or news.databases else ():
             if news.concerns(worker.spec) or _has_lost_its_target(worker, cut):
                 self._retire(worker, abort=True)
             worker.saw_indexes_change(cut.reindexed)
@@ -178,8 +192,8 @@ class Coordinator:
         if news.everything:
             await self._registry.reload()
             self._leased, self._requests = set(), {}
-        elif news.views or news.collections:
-            await self._registry.update(list(news.views.values()), news.collections)
+        elif news.views or news.collections or news.databases:
+            await self._registry.update(list(news.views.values()), news.collections, news.databases)
         # A command that fills a collection can outlast its claim, and then makes that collection anew.
         if news.everything or any(name.startswith(BUILDS) for name in news.collections):
             self._host.tidy(lambda: drop_orphans(self._db))
@@ -189,7 +203,7 @@ class Coordinator:
             await self._read_leases(None if news.everything else news.leases)
         if news.everything or news.requests:
             await self._read_requests(None if news.everything else news.requests)
-        self._reassign |= news.everything or bool(news.views or news.collections)
+        self._reassign |= news.everything or bool(news.views or news.collections or news.databases)
 
     async def _read_requests(self, names: set[str] | None) -> None:
         which = {} if names is None else {"_id": {"$in": list(names)}}
@@ -242,19 +256,20 @@ class Coordinator:
                 self._start(spec, old)
             if name in self.workers:
                 self._update(self.workers[name])
-        both = zip(self._router.collections, self.lane.router.collections, strict=True)
-        for scheduler in self.schedulers:
-            scheduler.poke()
-        self._host.stream.watch(*(whole | partitioned for whole, partitioned in both))
+        self.lanes.watch()
+
+    def _close_unused_lanes(self) -> None:
+        self.lanes.keep_only(self._ways.values(), self._registry.databases)
+        self._registry.forget_except(self.lanes.databases)
 
     def _start(self, spec: Spec, predecessor: Worker | None) -> None:
         self._host.troubles.forget(spec.name)
-        feed = self.lane if spec.is_in_lane else self._host.feed
-        host = replace(self._host, db=self._host.db_for([spec.name]), feed=feed)
-        worker = self.workers[spec.name] = Worker(host, spec, self, self.schedulers[spec.is_in_lane])
-        self.seats[spec.name] = worker.seat
+        way = self.lanes.way_of(spec)
+        host = replace(self._host, db=self._host.db_for([spec.name]), feed=way.cuts)
+        worker = self.workers[spec.name] = Worker(host, spec, self, way.scheduler)
+        self.seats[spec.name], self._ways[worker] = worker.seat, way
         if worker.maintainer is not None:
-            self._router_of(worker).add(worker)
+            way.router.add(worker)
             worker.ask(self._requests.get(spec.name))
             if spec.name in self._distrusted:
                 worker.maintainer.distrust()
@@ -262,12 +277,6 @@ class Coordinator:
         before = self.tasks.get(predecessor) if predecessor else None
         task = self.tasks[worker] = asyncio.create_task(worker.live(before), name=f"materializer {spec.name}")
         task.add_done_callback(lambda _: self._ended(worker))
-
-    def _router_of(self, worker: Worker) -> Router:
-        return self.lane.router if worker.spec.is_in_lane else self._router
-
-    def _unrouted(self, worker: Worker) -> Cut | None:
-        return self.lane.unrouted if worker in self.lane.router else None
 
     def _update(self, worker: Worker) -> None:
         status, ties, name = worker.status, self.ties, worker.spec.name
@@ -282,12 +291,15 @@ class Coordinator:
 
     def _retire(self, worker: Worker, *, abort: bool) -> None:
         worker.retire(abort=abort)
-        if abort:
-            self._router_of(worker).remove(worker)
+        if abort and worker in self._ways:
+            self._ways[worker].router.remove(worker)
 
     def _ended(self, worker: Worker) -> None:
         task, name = self.tasks.pop(worker), worker.spec.name
-        self._router_of(worker).remove(worker)
+        way = self._ways.pop(worker)
+        way.router.remove(worker)
+        if way.lane and way not in self._ways.values():
+            self._wake.set()  # to close it
         died = not worker.is_stopping or (not task.cancelled() and task.exception())
         if task.cancelled() or task.exception():
             worker.retire(abort=True)  # it has the lease, so the heartbeat must still call it behind

@@ -176,8 +176,6 @@ class Materializer:
         coordinator = await self._join(host)
         duties = (
             coordinator.serve,
-            coordinator.lane.serve,
-            *(scheduler.serve for scheduler in coordinator.schedulers),
             coordinator.catch_up.serve,
             coordinator.reporter.serve,
             Survey(host, coordinator).serve,
@@ -252,6 +250,7 @@ class Materializer:
             await asyncio.wait([handing_over], timeout=timeout)
         finally:
             await cancel([handing_over, *self._tasks, *coordinator.tasks.values()])
+            await coordinator.lanes.close()
             await cancel(host.tidying)
             coordinator.reporter.stop_timer()
         if error := TimeoutError("out of time") if handing_over.cancelled() else handing_over.exception():
@@ -266,6 +265,7 @@ class Materializer:
         if coordinator.tasks:
             await asyncio.wait(coordinator.tasks.values())
         await cancel(self._tasks)
+        await coordinator.lanes.close()
         await coordinator.reporter.report()
         await bookkeeping(host.feed.db, DAEMONS).delete_one({"_id": self.id})
         await bookkeeping(host.feed.db, TICKS).delete_one({"_id": self.id})

@@ -4,6 +4,7 @@ import asyncio
 import math
 from collections.abc import Callable, Iterable, Mapping, Set
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import structlog
@@ -12,6 +13,8 @@ from pymongo.read_concern import ReadConcern
 
 from materializer.catalog.collections import Catalog
 from materializer.catalog.edition import Edition
+from materializer.catalog.sources import refusal_of, source_database_of
+from materializer.databases import qualified
 from materializer.errors import ViewError
 from materializer.plan import Facts, Plan, Setting, make_plan
 from materializer.records import VIEWS
@@ -42,8 +45,31 @@ class Spec:
     """The server that the view was planned for."""
     follows: Mapping[str, frozenset[str]] = field(default_factory=dict)
     """The views that it follows, by their targets."""
-    is_in_lane: bool = False
-    """Whether it takes its cuts from the lane of views with a partition, as all of its family then do."""
+    source_database: str | None = None
+    """None if it has none but the daemon's own, or may not read it."""
+    lane: frozenset[str] | None = None
+    """The source databases of its family, or None if that takes its cuts straight from the feed."""
+
+    @cached_property
+    def reads(self) -> set[str]:
+        """The qualified names of all that it reads."""
+        return {qualified(facts.database, name) for name, facts in self.facts.items()}
+
+    def depends_on(self, collections: Set[str], databases: Set[str]) -> bool:
+        """Whether it has to be planned again after a change to these qualified names or source databases."""
+        view = self.declared and self.declared.definition
+        if isinstance(view, Definition) and view.source_database in databases:
+            return True
+        return not self._possible_reads.isdisjoint(collections)
+
+    @cached_property
+    def _possible_reads(self) -> set[str]:
+        """A name may come to mean the collection of the other database."""
+        if self.source_database is None:
+            return self.reads
+        return (self.facts.keys() - {self.view.target}) | {
+            qualified(self.source_database, name) for name in self.facts
+        }
 
     @property
     def view(self) -> Definition:
@@ -97,18 +123,33 @@ class Registry:
         self._alone: dict[str, Spec] = {}
         """Each view as it would be if there were no others."""
         self._made: dict[str, _Made] = {}
+        self._refusals: dict[str, ViewError | None] = {}
+        """For each source database that was asked, why the daemon cannot follow it."""
+
+    @property
+    def databases(self) -> set[str]:
+        """The source databases whose catalog the plans rest on."""
+        return {spec.source_database for spec in self._alone.values() if spec.source_database}
+
+    def forget_except(self, followed: Set[str]) -> None:
+        """Forget the catalog of other source databases, as no stream will tell when it changes."""
+        self._forget(self._refusals.keys() - followed)
 
     async def reload(self) -> None:
-        self._catalog = Catalog(self._db)
         documents = await find(self._definitions, {})
         declared = await asyncio.to_thread(lambda: list(map(Declared.of, documents)))
+        self._catalog, self._refusals = Catalog(self._db, {view.target for view in declared}), {}
         self._alone = {view.name: await self._plan(view) for view in declared}
         await self._relate()
 
-    async def update(self, view_ids: list[object], collections: set[str]) -> None:
-        """Read these definitions again, and plan again the views that read these collections."""
+    async def update(self, view_ids: list[object], collections: set[str], databases: set[str]) -> None:
+        """Read these definitions again, and plan again the views that read these collections or databases."""
         self._catalog.forget(collections)
-        stale = {name: spec.declared for name, spec in self._alone.items() if collections & spec.facts.keys()}
+        self._forget(databases)
+        alone = self._alone
+        stale = {
+            name: spec.declared for name, spec in alone.items() if spec.depends_on(collections, databases)
+        }
         if view_ids:
             documents = await find(self._definitions, {"_id": {"$in": view_ids}})
             stale |= dict.fromkeys(map(name_of_id, view_ids))
@@ -116,6 +157,7 @@ class Registry:
             stale |= await asyncio.to_thread(
                 lambda: {view.name: view for view in map(Declared.of, documents)}
             )
+            stale = self._with_new_targets(stale)
         for name, declared in stale.items():
             if declared is None:
                 self._alone.pop(name, None)
@@ -123,6 +165,32 @@ class Registry:
                 self._alone[name] = await self._plan(declared)
         if stale:
             await self._relate()
+
+    def _forget(self, databases: Set[str]) -> None:
+        for database in databases:
+            self._catalog.forget_database(database)
+            self._refusals.pop(database, None)
+
+    def _with_new_targets(self, stale: dict[str, Declared | None]) -> dict[str, Declared | None]:
+        """Add the views with a source database for which a name changes its meaning with these views."""
+        declared = {name: spec.declared for name, spec in self._alone.items()} | stale
+        self._catalog.targets = {view.target for view in declared.values() if view}
+        changed = {
+            spec.declared.target for spec in self._alone.values() if spec.declared
+        } ^ self._catalog.targets
+        return stale | {
+            name: declared[name]
+            for name, spec in self._alone.items()
+            if spec.source_database and spec.depends_on(changed, set())
+        }
+
+    async def _facts_for(self, view: Definition) -> dict[str, Facts]:
+        if database := source_database_of(self._db, view):
+            if database not in self._refusals:
+                self._refusals[database] = await refusal_of(self._db, database)
+            if refusal := self._refusals[database]:
+                raise refusal
+        return await self._catalog.facts_for(view)
 
     async def _plan(self, declared: Declared) -> Spec:
         spec, view = Spec(declared.name, declared, edition=self.edition), declared.definition
@@ -134,7 +202,11 @@ class Registry:
             return replace(spec, problem=view)
         for warning in view.warnings:
             log.warning("doubtful_definition", view=spec.name, warning=warning)
-        spec = replace(spec, facts=await self._catalog.facts_for(view))
+        try:
+            facts = await self._facts_for(view)
+        except ViewError as error:
+            return replace(spec, problem=error)
+        spec = replace(spec, facts=facts, source_database=source_database_of(self._db, view))
         spec = await self._with_plan(spec, setting)
         for warning in spec.planned.warnings if spec.planned else ():
             log.warning("doubtful_definition", view=spec.name, warning=warning)
@@ -165,22 +237,31 @@ class Registry:
     async def _relate(self) -> None:
         """Tie the views to each other. A view whose ties are as before keeps its spec, and so its worker."""
         alone = self._alone
-        storages = {name for spec in alone.values() for name, facts in spec.facts.items() if facts.is_storage}
+        storages = {
+            qualified(facts.database, name)
+            for spec in alone.values()
+            for name, facts in spec.facts.items()
+            if facts.is_storage
+        }
         footprints = {name: self._footprint(spec, storages) for name, spec in alone.items()}
         ties, made = Ties(footprints), {}
         circles, refusals = cycles(ties.upstream), ties.refusals()
-        in_lane = {ties.families[name] for name, spec in alone.items() if spec.has_partition}
+        lanes: dict[frozenset[str], frozenset[str]] = {}
+        for name, spec in alone.items():
+            if spec.has_partition or (spec.runs and spec.source_database):
+                family = ties.families[name]
+                lanes[family] = lanes.get(family, frozenset()).union(filter(None, [spec.source_database]))
         for name, spec in alone.items():
             problem = _in_cycle(circles[name]) if name in circles else self._unreadable(ties.upstream[name])
             problem = spec.problem or problem or refusals.get(name)
             inputs = frozenset() if problem else ties.followed[name]
             follows = dict(map_reduce(inputs, lambda each: footprints[each].target, None, frozenset))
             of_group = {footprints[each].target for each in inputs.intersection(ties.group_of(name))}
-            is_in_lane = ties.families[name] in in_lane
+            lane = lanes.get(ties.families[name])
             lives = self._lives(name, ties) if not problem and spec.view.freeze else ()
-            tied, old = (follows, of_group, is_in_lane, str(problem), lives), self._made.get(name)
+            tied, old = (follows, of_group, lane, str(problem), lives), self._made.get(name)
             if old is None or old.alone is not spec or old.ties != tied:
-                new = replace(spec, problem=problem, follows=follows, is_in_lane=is_in_lane)
+                new = replace(spec, problem=problem, follows=follows, lane=lane)
                 old = _Made(
                     spec, tied, await self._following(new, of_group, lives) if follows or lives else new
                 )
@@ -224,7 +305,10 @@ class Registry:
             keeps_time = declared.target in storages and not spec.paused
             return Footprint(declared.target, declared.partition, {}, queue, declared.together, keeps_time)
         view, plan = spec.view, spec.plan
-        reads = {name: view.partition if read.confined else None for name, read in plan.inputs.items()}
+        reads = {
+            plan.qualified(name): view.partition if read.confined else None
+            for name, read in plan.inputs.items()
+        }
         keeps_time = not (view.paused or plan.periodic)
         return Footprint(view.target, spec.placement.form.partition, reads, queue, view.together, keeps_time)
 

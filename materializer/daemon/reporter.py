@@ -2,8 +2,9 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from datetime import timedelta
+from typing import Protocol
 
 from bson import Timestamp
 from pymongo import UpdateOne
@@ -11,9 +12,10 @@ from pymongo.errors import BulkWriteError, PyMongoError
 
 from materializer.daemon.host import Host
 from materializer.daemon.metrics import Reading
-from materializer.daemon.worker.status import late_of, skipped_of
+from materializer.daemon.routing.lane import Lane
+from materializer.daemon.routing.lanes import Lanes
+from materializer.daemon.worker.status import late_of, skipped_of, wall_of
 from materializer.daemon.worker.worker import Worker
-from materializer.feed.cuts import Cut
 from materializer.records import STATUS, VIEWS
 from materializer.records.heartbeats import beat, members, period_of
 from materializer.tasks import set_within
@@ -28,17 +30,22 @@ _TROUBLES_TOLD = 2000
 """Keeps the heartbeat far below the size limit of a document."""
 
 
+class Coordinating(Protocol):
+    """What the reporter needs of the coordinator."""
+
+    def applied(self) -> Timestamp: ...
+
+    def saw_members(self, found: list[Document]) -> None: ...
+
+    def lane_of(self, worker: Worker) -> Lane | None: ...
+
+
 class Reporter:
     def __init__(
-        self,
-        host: Host,
-        workers: Mapping[str, Worker],
-        applied: Callable[[], Timestamp],
-        saw_members: Callable[[list[Document]], None],
-        unrouted: Callable[[Worker], Cut | None],
+        self, host: Host, workers: Mapping[str, Worker], coordinator: Coordinating, lanes: Lanes
     ) -> None:
-        self._host, self._workers, self._applied, self._saw_members = host, workers, applied, saw_members
-        self._unrouted, self._told_of_unrouted = unrouted, False
+        self._host, self._workers, self._coordinator, self._lanes = host, workers, coordinator, lanes
+        self._told_of_unrouted, self._cut = False, Timestamp(0, 0)
         self._db = host.feed.db
         self._period = period_of(host.settings.lease)
         self._queues = list(host.settings.served_queues)
@@ -82,7 +89,7 @@ class Reporter:
         self._due.set()
 
     def routed(self) -> None:
-        """Report if someone may be waiting to hear that the views with a partition have got a cut."""
+        """Report if someone may be waiting to hear that the views of a lane have got a cut."""
         if self._told_of_unrouted and self._is_awaited:
             self._due.set()
 
@@ -113,13 +120,17 @@ class Reporter:
             if self._is_awaited or each.is_stopping or each.status.is_worth_writing(document)
         }
         self._untold = (self._untold - changed) | (documents.keys() - statuses.keys())
-        self._told_of_unrouted = any(map(self._unrouted, self._workers.values()))
+        # An idle source database is a few seconds behind the feed. Its views are listed only for a waiter.
+        cut = host.feed.cut if self._is_awaited else self._lanes.cut
+        lanes = filter(None, map(self._coordinator.lane_of, self._workers.values()))
+        self._told_of_unrouted, self._cut = any(lane.cut < cut for lane in lanes), cut
         heartbeat = {
             "queues": self._queues,
             "sessions": host.slots.session_ids,
             "claims": host.claims.made,
-            "cut": host.feed.cut,
-            "applied": self._applied(),
+            "build_read_preference": host.settings.build_read_preference,
+            "cut": cut,
+            "applied": min(self._coordinator.applied(), cut),
             "fresh_until": host.feed.wall and host.feed.wall + timedelta(seconds=1.5 * self._period),
             "behind": [entry for worker in self._workers.values() if (entry := self._behind(worker))],
             "troubles": [
@@ -163,10 +174,13 @@ class Reporter:
 
     def _behind(self, worker: Worker) -> Document | None:
         """Give the view's heartbeat entry. It counts as behind until it has been given the latest cut."""
-        entry, cut = worker.behind(), self._unrouted(worker)
-        if cut is None:
+        entry, lane = worker.behind(), self._coordinator.lane_of(worker)
+        if lane is None or (lane.unrouted is None and lane.cut >= self._cut):
             return entry
-        idle = {"view": worker.spec.name, "time": cut.previous, "since": cut.first_wall}
+        since = lane.unrouted.first_wall if lane.unrouted else None
+        if since is None:
+            since = wall_of(lane.cut) if lane.cut < self._lanes.cut else lane.wall
+        idle = {"view": worker.spec.name, "time": lane.cut, "since": since}
         return {**(entry or idle), "busy": True}
 
     async def _write(self, statuses: list[Document]) -> None:
@@ -206,4 +220,4 @@ class Reporter:
             self._looked = now + self._period
         elif now - self._looked > self._period / 2:
             self._looked = now
-            self._saw_members(await members(self._db))
+            self._coordinator.saw_members(await members(self._db))

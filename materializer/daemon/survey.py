@@ -1,6 +1,7 @@
 """Looking, once in each `lease`, for the changes of which the change stream does not tell.
 
-One is an upgrade of the server, after which all views are rebuilt. The other is a target that was resharded,
+One is an upgrade of the server, after which all views are rebuilt. Another is that the daemon's user may
+now read a source database. The third is a target that was resharded,
 or moved alone or with its database. It then has a new UUID, so readers take it for a replaced collection, and
 get no `as_of` until its view has opened it again.
 """
@@ -10,17 +11,22 @@ import asyncio
 import structlog
 
 from materializer.catalog.edition import read_edition
+from materializer.catalog.sources import UNAUTHORIZED, refusal_of
 from materializer.daemon.coordinator import Coordinator
 from materializer.daemon.host import Host
+from materializer.engine.cleanup import drop_old_scratch
 from storage.log import LOGS, collection_uuid, tombstones_of
 from storage.server.driver import bookkeeping, find, list_collections
 
 log = structlog.get_logger()
 
+_SWEEP_EVERY = 3600
+
 
 class Survey:
     def __init__(self, host: Host, coordinator: Coordinator) -> None:
         self._host, self._coordinator, self._db = host, coordinator, host.feed.db
+        self._next_sweep = host.clock.now()
 
     async def serve(self) -> None:
         while True:
@@ -33,8 +39,21 @@ class Survey:
         if edition != last:
             log.info("server_changed", release=edition.release, compatibility=edition.compatibility)
             self._coordinator.saw_edition(edition)
+        await self._ask_refused_databases()
+        if self._host.clock.now() >= self._next_sweep:
+            await drop_old_scratch(self._db)
+            self._next_sweep = self._host.clock.now() + _SWEEP_EVERY
         if edition.server.sharded:
             await self._reopen_moved_targets()
+
+    async def _ask_refused_databases(self) -> None:
+        refused = {
+            spec.view.source_database
+            for spec in self._coordinator.specs.values()
+            if spec.problem and spec.problem.code == UNAUTHORIZED
+        }
+        if granted := {name for name in refused if name and not await refusal_of(self._db, name)}:
+            self._coordinator.saw_privileges(granted)
 
     async def _reopen_moved_targets(self) -> None:
         # A first build may replace its target, and then records the new UUID itself.

@@ -26,7 +26,10 @@ def valid_views(documents: Iterable[Document]) -> Iterator[Definition]:
 
 def footprint(view: Definition, reads: Iterable[str]) -> Footprint:
     partition = canonical(view.partition)
-    read = {name: None if name in view.unpartitioned else partition for name in reads}
+    of_source = [view.target] if view.source_database else []  # any other view's target means that view
+    read = {
+        name: None if name in view.unpartitioned else partition for name in reads if name not in of_source
+    }
     return Footprint(view.target, partition, read, view.queue, view.together)
 
 

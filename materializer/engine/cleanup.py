@@ -2,11 +2,16 @@
 
 import re
 from collections.abc import Container, Iterable
+from datetime import UTC, datetime, timedelta
 
-from materializer.records import BUILDS, LEASES, TABLES
+from bson import ObjectId
+
+from materializer.records import BUILDS, LEASES, SCRATCH, TABLES
 from materializer.records.table_names import Origin, origin_of, owner_of_view
 from storage.log import collection_uuid
 from storage.server.driver import CODEC, Database, bookkeeping, find
+
+_SCRATCH_LIFE = timedelta(days=1)
 
 
 async def drop_tables(db: Database, view: str, term: int, keep: str | None) -> None:
@@ -29,6 +34,13 @@ async def partials(db: Database, view: str | None = None) -> dict[str, str | Non
     command = {"listCollections": 1, "filter": _starting(f"{BUILDS}.{owner_of_view(view) if view else ''}")}
     found = await (await db.cursor_command(command, codec_options=CODEC)).to_list()
     return {info["name"]: collection_uuid(info) for info in found}
+
+
+async def drop_old_scratch(db: Database) -> None:
+    """Drop the copies of a client that was killed. Their names have the time at which they were begun."""
+    names = await db.list_collection_names(filter=_starting(f"{SCRATCH}."), nameOnly=True)
+    newest = f"{SCRATCH}.{ObjectId.from_datetime(datetime.now(UTC) - _SCRATCH_LIFE)}"
+    await _drop(db, (name for name in names if name < newest))
 
 
 async def drop_orphans(db: Database) -> None:

@@ -10,11 +10,12 @@ from bson import DatetimeMS, Timestamp
 
 from materializer.batching import in_chunks
 from materializer.catalog.collections import facts_of
-from materializer.engine.commands import commands_for, with_tables
+from materializer.databases import is_on_primary, sibling
+from materializer.engine.commands import commands_for
 from materializer.engine.costs import Costs
 from materializer.engine.inputs import InputRows
 from materializer.engine.pending import PendingWrites
-from materializer.engine.shared_reads import Share
+from materializer.engine.shared_reads import Place, Share
 from materializer.engine.signals import Refused
 from materializer.engine.tables import Tables, is_table
 from materializer.feed.snapshots import MANY, Batches, Snapshot, collect, find_raw
@@ -24,12 +25,12 @@ from materializer.operators.base.queries import HORIZON, IS_HELD, Query, literal
 from materializer.operators.base.tables import SIMPLE, Collation, Table, id_of
 from materializer.pipeline.analysis.identity import Row
 from materializer.pipeline.clock import bind_clock
-from materializer.pipeline.stages import Pipeline, collections_in
+from materializer.pipeline.stages import Pipeline, collections_in, renamed
 from materializer.plan import Plan
 from materializer.plan.rewrites import guards_first
 from materializer.targets.freezing import Horizon
 from materializer.targets.naming import Naming
-from storage.server.driver import Document, list_collections
+from storage.server.driver import Database, Document, list_collections
 from storage.server.faults import is_refusal
 from storage.values import raw
 from storage.values.raw import Encoded, Key, Wrapped
@@ -52,6 +53,8 @@ class StepContext:
     inputs: InputRows
     share: Share | None
     """Runs a small read along with those of other views, if any step at the same moment."""
+    reader: Callable[[], Database]
+    """Gives the daemon's database, with the read preference for the work at hand."""
     is_diagnosing: bool = False
     """Whether it only looks for the cause of an error, for which nearly the right snapshot will do."""
 
@@ -90,7 +93,7 @@ class StepContext:
                 yield chunk
             return
         query = self.inputs.laid_over(query, is_collated=self.plan.collation is not None)
-        first, *others = commands_for(query, self.time_of, splits=self.needs_two_collations(query))
+        first, *others = commands_for(query, self._place_of, splits=self.needs_two_collations(query))
         if query.collection is None and not query.stages:
             found = self._through(_given(list(query.documents)), first)
         else:
@@ -121,10 +124,10 @@ class StepContext:
         alone = partial(find_raw, self.tables.db, collection, query, expected, collation)
         if self.share is None or collation or expected > MANY:
             return self.costs.timed(alone())
-        return self._shared_or_alone(collection, [{"$match": query}], None, alone)
+        return self._shared_or_alone(collection, [{"$match": query}], Place(None, None), alone)
 
     async def count(self, collection: str, scope: Mapping[str, Any], at_most: int) -> int:
-        documents = self.tables.db[self.collection_for(collection)]
+        documents = self.db_of([collection])[self.collection_for(collection)]
         whole = int(await documents.estimated_document_count())
         if not scope or whole <= at_most:
             return whole
@@ -132,9 +135,12 @@ class StepContext:
         return whole if counted > at_most else counted
 
     async def life_of(self, time_series: str) -> float | None:
-        return facts_of(
-            (await list_collections(self.tables.db, [time_series])).get(time_series)
-        ).expires_after
+        found = await list_collections(self.db_of([time_series]), [time_series])
+        return facts_of(found.get(time_series)).expires_after
+
+    def db_of(self, names: Sequence[str]) -> Database:
+        """The database for a command that reads these collections and tables."""
+        return sibling(self.reader(), self._database_of(names))
 
     async def classes(
         self, values: Collection[Wrapped], collation: Collation | None = None
@@ -169,7 +175,7 @@ class StepContext:
         """The stages as the server gets them: with the clock at the cut, and the tables' present names."""
         stages = stages if self.as_written else guards_first(stages)
         stages = bind_clock(stages, self.as_of) if self.plan.periodic or self.plan.uses_clock else stages
-        return with_tables(stages, self.collection_for)
+        return renamed(stages, self.collection_for)
 
     def collection_for(self, name: str) -> str:
         """The collection to read for a name in a plan."""
@@ -186,26 +192,38 @@ class StepContext:
         self, collection: str | None, stages: Pipeline, collation: Collation | None, *, many: bool
     ) -> Batches:
         time = self._snapshot_for(collection, stages)
-        snapshot = Snapshot(self.tables.db, time, {"let": self.variables} if self.horizon else {})
+        names = [*filter(None, [collection]), *sorted(collections_in(stages) if self.plan.databases else ())]
+        db = self.db_of(names)
+        snapshot = Snapshot(db, time, {"let": self.variables} if self.horizon else {})
         collation = self.plan.collation and (collation or self.plan.collation)
         name, prepared = collection and self.collection_for(collection), self.prepared(stages)
         alone = partial(snapshot.batches, name, prepared, collation, many=many)
-        if self.share is None or many or collation or self.horizon:
+        if self.share is None or many or collation or self.horizon or not is_on_primary(db):
             return self.costs.timed(alone())
-        return self._shared_or_alone(name, prepared, time, alone)
+        return self._shared_or_alone(name, prepared, Place(self._database_of(names), time), alone)
 
     async def _shared_or_alone(
-        self, collection: str | None, stages: Pipeline, time: Timestamp | None, alone: Callable[[], Batches]
+        self, collection: str | None, stages: Pipeline, place: Place, alone: Callable[[], Batches]
     ) -> Batches:
         assert self.share is not None
         with self.costs.waiting():
-            found = await self.share(collection, stages, time)
+            found = await self.share(collection, stages, place)
         if found is None:
             async with aclosing(self.costs.timed(alone())) as batches:
                 async for batch in batches:
                     yield batch
         elif found:
             yield found
+
+    def _place_of(self, collection: str) -> Place:
+        return Place(self.plan.databases.get(collection), self.time_of(collection))
+
+    def _database_of(self, names: Sequence[str]) -> str | None:
+        if self.plan.spans_databases(names):
+            if not self.is_diagnosing:
+                raise RuntimeError("A command would read two databases.")
+            self.inputs.was_approximate = True
+        return self.plan.databases.get(names[0]) if names else None
 
     def _snapshot_for(self, collection: str | None, stages: Pipeline) -> Timestamp | None:
         """The time at which one command reads. None is the present, for tables."""

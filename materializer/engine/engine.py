@@ -39,6 +39,7 @@ from materializer.targets.naming import Naming
 from materializer.targets.occupancy import refuse_strangers
 from materializer.targets.policies import policies_of
 from materializer.targets.target import Target
+from storage.server.driver import Database
 from storage.server.faults import is_refusal
 
 
@@ -72,6 +73,8 @@ class Engine:
         )
         self._timeout = target.view.timeout or limits.settings.timeout
         self._lookback = LookbackGuard(target, lease)
+        self._build_db = target.db.with_options(read_preference=limits.settings.build_reads)
+        target.reader = self._reader
 
     async def resume(self) -> Cause | None:
         """Carry on from the lease's checkpoint, which is of this definition, or give why not."""
@@ -105,6 +108,11 @@ class Engine:
     def has_work(self) -> bool:
         """Whether the rows are not yet right at the view's cut."""
         return not self.state.is_whole if self.state else needs_inheriting(self.lease.checkpoint)
+
+    @property
+    def is_heavy(self) -> bool:
+        """Whether its work is a build, a pass or a rerun, which read where `build_read_preference` says."""
+        return self.state is None or self.state.is_in_a_pass or self.plan.strategy == "rerun"
 
     @property
     def is_waiting(self) -> bool:
@@ -256,7 +264,11 @@ class Engine:
             as_written=plan.fallbacks.refusal is not None,
             inputs=request.inputs or InputRows(dict(state.inputs.at)),
             share=request.turn.share,
+            reader=self._reader,
         )
+
+    def _reader(self) -> Database:
+        return self._build_db if self.is_heavy else self.target.db
 
     async def _move_on(
         self, step: Step, request: StepRequest, state: ViewState, seen: Timestamp | None

@@ -4,9 +4,10 @@ Its rows need not tell their time, so `measured` in the target's record notes ho
 
     {"source": "readings", "field": "at", "oldest": 1738281600000, "is_built": True, "consent": None}
 
-`oldest` is the time of the oldest measurement that the rows took in, in milliseconds. `is_built` is false
-until a build from nothing has ended, and `consent` is the last `lose_history` of a request that was used up.
-With `freeze` a rebuild keeps the old rows, so it needs no consent.
+`source` is a qualified name. `oldest` is the time of the oldest measurement that the rows took in, in
+milliseconds. `is_built` is false until a build from nothing has ended, and `consent` is the last
+`lose_history` of a request that was used up. With `freeze` a rebuild keeps the old rows, so it needs no
+consent.
 """
 
 import math
@@ -17,6 +18,7 @@ from typing import Any
 from bson import Timestamp
 
 from materializer.catalog.collections import facts_of
+from materializer.databases import sibling, unqualified
 from materializer.errors import ViewError
 from materializer.plan import Plan
 from materializer.records import REQUESTS, TARGETS
@@ -95,7 +97,7 @@ def refusal(
 ) -> ViewError:
     return ViewError(
         f"A rebuild of {name!r} would remove or shrink the rows whose measurements may have expired from "
-        f"{note['source']!r}.",
+        f"{unqualified(note['source'])[1]!r}.",
         f"{lead_in} give the view a `freeze`, so that a rebuild keeps its old rows. If you can do without "
         f"them, {first}run `materializer {command} --lose-history {shlex.quote(name)}`.",
         code="refused",
@@ -105,7 +107,9 @@ def refusal(
 def _series_of(plan: Plan) -> Document | None:
     """The `source` and its time `field`, if the plan reads only the recent measurements."""
     heads: list[Any] = [node.head for node in plan.nodes if node.head.keeps_history]
-    return {"source": heads[0].collection, "field": heads[0].time_field} if heads else None
+    if not heads:
+        return None
+    return {"source": plan.qualified(heads[0].collection), "field": heads[0].time_field}
 
 
 async def _unrecorded(db: Database, series: Document) -> Document:
@@ -115,11 +119,12 @@ async def _unrecorded(db: Database, series: Document) -> Document:
 
 
 async def _life(db: Database, series: Document) -> float | None:
-    return facts_of((await list_collections(db, [series["source"]])).get(series["source"])).expires_after
+    database, name = unqualified(series["source"])
+    return facts_of((await list_collections(sibling(db, database), [name])).get(name)).expires_after
 
 
 async def _oldest(db: Database, series: Document) -> int | None:
-    field = series["field"]
+    field, (database, name) = series["field"], unqualified(series["source"])
     stages = [{"$sort": {field: 1}}, {"$limit": 1}, {"$replaceWith": {"time": {"$toLong": f"${field}"}}}]
-    cursor = await resolved(bookkeeping(db, series["source"]).aggregate(stages))
+    cursor = await resolved(bookkeeping(sibling(db, database), name).aggregate(stages))
     return next((each["time"] for each in await resolved(cursor.to_list(None))), None)

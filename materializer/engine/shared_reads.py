@@ -15,7 +15,7 @@ import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import bson
 import structlog
@@ -23,6 +23,7 @@ from bson import Timestamp
 from more_itertools import map_reduce
 from pymongo.errors import DocumentTooLarge, OperationFailure
 
+from materializer.databases import sibling
 from materializer.feed.snapshots import MANY, Snapshot, collect
 from materializer.pipeline.stages import Pipeline, Stage, name_of
 from materializer.tasks import until_quiet
@@ -38,7 +39,17 @@ _IN_A_COMMAND = 50
 _PATIENCE_MS = 250
 _ONE_FOR_ONE = frozenset(["$match", "$set", "$addFields", "$unset", "$project", "$replaceWith"])
 
-Share: TypeAlias = Callable[[str | None, Pipeline, Timestamp | None], Awaitable[list[Encoded] | None]]
+
+class Place(NamedTuple):
+    """What all reads of one command have in common."""
+
+    database: str | None
+    """None is the daemon's own."""
+    time: Timestamp | None
+    """None is the present."""
+
+
+Share: TypeAlias = Callable[[str | None, Pipeline, Place], Awaitable[list[Encoded] | None]]
 """`SharedReads.read` for one view."""
 
 
@@ -60,32 +71,33 @@ class SharedReads:
     def __init__(self, db_for: Callable[[Sequence[str]], Database]) -> None:
         """`db_for` gives a database whose commands name these views."""
         self._db_for = db_for
-        self._gathering: dict[Timestamp | None, list[_Read]] = {}
+        self._gathering: dict[Place, list[_Read]] = {}
 
     async def read(
-        self, view: str, collection: str | None, stages: Pipeline, time: Timestamp | None
+        self, view: str, collection: str | None, stages: Pipeline, place: Place
     ) -> list[Encoded] | None:
         """The output of stages that need no collation, or None if the view has to run them by itself."""
-        own, reads = _Read(view, collection, stages), self._gathering.get(time)
+        own, reads = _Read(view, collection, stages), self._gathering.get(place)
         if reads is not None and len(reads) < _IN_A_COMMAND - 1:
             reads.append(own)
             return await own.answer
-        reads = self._gathering[time] = [own]
+        reads = self._gathering[place] = [own]
         try:
             try:
                 await until_quiet(reads.__len__)
             finally:
-                if self._gathering.get(time) is reads:
-                    del self._gathering[time]
+                if self._gathering.get(place) is reads:
+                    del self._gathering[place]
             if len(reads) > 1:
-                await self._send(reads, time)
+                await self._send(reads, place)
         finally:
             for each in reads:
                 each.give(None)
         return own.answer.result()
 
-    async def _send(self, reads: Sequence[_Read], time: Timestamp | None) -> None:
-        snapshot = Snapshot(self._db_for([each.view for each in reads]), time, {"maxTimeMS": _PATIENCE_MS})
+    async def _send(self, reads: Sequence[_Read], place: Place) -> None:
+        db = sibling(self._db_for([each.view for each in reads]), place.database)
+        snapshot = Snapshot(db, place.time, {"maxTimeMS": _PATIENCE_MS})
         alike = map_reduce(enumerate(reads), lambda pair: _start_of(pair[1]) or pair[0])
         pipeline = [{"$documents": []}, *map(_part, alike.values())]
         try:

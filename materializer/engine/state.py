@@ -156,6 +156,12 @@ class ViewState:
         return not (is_busy or self.first_waiting_node is not None or self.uncompared or any(self.dirty))
 
     @property
+    def is_in_a_pass(self) -> bool:
+        """Whether it has ranges of keys or of rows to go through, and not only keys that it can name."""
+        has_ranges = any(dirty.ranges for dirty in (*self.dirty, self.uncompared))
+        return has_ranges or self.phase is Phase.REMOVING
+
+    @property
     def next_to_run(self) -> int | None:
         """The node that a step would go on with, or None if that needs further changes first."""
         first = next((index for index, dirty in enumerate(self.dirty) if dirty.keys or dirty.ranges), None)

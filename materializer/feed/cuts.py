@@ -9,14 +9,15 @@ from collections import defaultdict
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, TypeAlias
 
 from bson import Timestamp
 
+from materializer.databases import qualified
 from materializer.feed.stream import INDEXING, MARKERS, REMOVALS, WRITES, Filter, Reply
 from materializer.feed.touched import MAX_IDS, Fields, Touched
-from materializer.records import BUILDS, DAEMONS, LEASES, REQUESTS, TICKS, VIEWS
+from materializer.records import BUILDS, DAEMONS, LEASES, NUDGE, REQUESTS, TICKS, VIEWS
 from materializer.records.table_names import owner_of_table
 from storage.reading.stream import just_before
 from storage.server.driver import Document
@@ -49,11 +50,36 @@ class Cut:
     """Collections on which an index was created, dropped, hidden or otherwise modified."""
     gap: bool = False
     """Anything may have happened: the database was dropped, or events were lost."""
+    lost: set[str] = field(default_factory=set)
+    """The source databases of which the same is true."""
+    refused: set[str] = field(default_factory=set)
+    """The source databases that the daemon's user may no longer follow."""
 
     @property
     def has_news(self) -> bool:
         changed = self.written or self.tampered or self.redefined or self.reindexed
         return bool(changed or self.gap or self.control.keys() - {TICKS})
+
+    @property
+    def nudges(self) -> list[str]:
+        """For each tick of a waiting client, the view that it names, or else an empty text."""
+        ticks = (tick.partition("/") for tick in self.control.get(TICKS, ()))
+        return [view for start, _, view in ticks if start == NUDGE]
+
+    def in_database(self, database: str) -> "Cut":
+        """This cut of a source database's stream, with qualified names."""
+        named = partial(qualified, database)
+        return Cut(
+            self.previous,
+            self.time,
+            self.first_wall,
+            self.last_wall,
+            {named(name): touched for name, touched in self.written.items()},
+            redefined=set(map(named, self.redefined)),
+            removed=set(map(named, self.removed.union(target for _, target in self.filled))),
+            reindexed=set(map(named, self.reindexed)),
+            lost={database} if self.gap else set(),
+        )
 
     def followed_by(self, later: "Cut") -> "Cut":
         """Become the cut that covers both."""
@@ -109,6 +135,14 @@ class Cutter:
         cut = self.cut(time) if has_all and await self._is_between_batches(time) else None
         self.add(events[split:])
         return cut
+
+    async def through(self, time: Timestamp) -> list[Cut]:
+        """Give the cuts that are complete, now that every event up to this time has arrived."""
+        last = self.open.time
+        if time <= self.open.previous or time < last or not await self._is_between_batches(time):
+            return []
+        # The time itself may be inside a batch of another database, so no change is given that time.
+        return [self.cut(each) for each in sorted({last, time} - {self.open.previous})]
 
     def cut(self, time: Timestamp) -> Cut:
         cut, self.open = self.open, Cut(time, time)

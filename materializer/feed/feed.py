@@ -15,6 +15,7 @@ from pymongo.errors import NetworkTimeout, PyMongoError
 
 from materializer.connections import renew_connection
 from materializer.feed.cuts import Cut, Cutter
+from materializer.feed.peeking import Peeker
 from materializer.feed.settling import Settling
 from materializer.feed.shards import nudge_shards
 from materializer.feed.stream import Filter, Stream
@@ -76,6 +77,8 @@ class Feed:
         self.sharded = sharded
         self.cut = Timestamp(0, 0)
         """The latest cut that has been delivered."""
+        self.barrier = Timestamp(0, 1)
+        """On a sharded cluster, every transaction that shows at that cut has its events before this time."""
         self.wall: datetime | None = None
         """The server's clock at that cut."""
         self.heard = time.monotonic()
@@ -91,15 +94,14 @@ class Feed:
         self._moved = asyncio.Event()
         self._stalls = 0
         self._is_lost = False
+        self._peeker = Peeker(db)
 
     async def start(self) -> None:
         """Fix the stream's start time, so that it reports every change to what is read from now on."""
-        self.cut = just_before(await self._write_tick())
+        self.cut = self.barrier = just_before(await self._write_tick())
 
-    def cutter(self, wanted: Filter, after: Timestamp) -> Cutter:
-        return Cutter(
-            wanted, after, partial(are_visible, self.db), sharded=self.sharded, max_ids=self._max_ids
-        )
+    def cutter(self, wanted: Filter, after: Timestamp, db: Database) -> Cutter:
+        return Cutter(wanted, after, partial(are_visible, db), sharded=self.sharded, max_ids=self._max_ids)
 
     def tick(self) -> None:
         self._tick_wanted.set()
@@ -126,6 +128,20 @@ class Feed:
                 await self._until(lambda: self.cut >= time)
         while self.cut < time:
             await self.fresh_cut()
+
+    async def reach_at_once(self, time: Timestamp) -> None:
+        """Wait for a cut that has a write to another database, of which no event will come here."""
+        async with self._peeker.lock:
+            wanted = self.filter
+            if self.cut < time and self._in_force == wanted and not self.sharded:
+                try:
+                    quiet = await self._peeker.quiet_until(wanted, self.cut)
+                except PyMongoError as error:  # the stream meets the same, and deals with it
+                    log.debug("peek_failed", error=message_of(error))
+                else:
+                    self.cut = max(self.cut, quiet) if self._in_force == wanted == self.filter else self.cut
+                    self._announce()
+        await self.reach(time)
 
     async def keep_ticking(self) -> None:
         while True:
@@ -166,7 +182,7 @@ class Feed:
         if self._is_lost:
             await self._skip_ahead()
         wanted = self.filter
-        cutter = self.cutter(wanted, self.cut)
+        cutter = self.cutter(wanted, self.cut, self.db)
         settling = Settling(self.db, self._write_barrier) if self.sharded else None
         stream = await Stream.open(self.db, wanted, self.cut, sharded=self.sharded)
         try:
@@ -176,7 +192,9 @@ class Feed:
                 reply = await stream.reply()
                 cut = await cutter.feed(reply)
                 if cut := await settling.settled(cut, self._last_tick[1]) if settling else cut:
-                    await self._pass_on(cut, cutter.open.last_wall)
+                    await self._pass_on(
+                        cut, cutter.open.last_wall, settling.barrier if settling else cut.time
+                    )
                     self._troubles.succeeded("stream")
                 if cutter.open.has_news:
                     self.tick()
@@ -186,11 +204,13 @@ class Feed:
             await stream.close()
 
     async def _skip_ahead(self) -> None:
-        await self._pass_on(Cut(self.cut, just_before(await self._write_tick()), gap=True), None)
+        tick = await self._write_tick()
+        await self._pass_on(Cut(self.cut, just_before(tick), gap=True), None, tick)
 
-    async def _pass_on(self, cut: Cut, later_wall: datetime | None) -> None:
+    async def _pass_on(self, cut: Cut, later_wall: datetime | None, barrier: Timestamp) -> None:
+        cut.previous, cut.time = max(cut.previous, self.cut), max(cut.time, self.cut)  # a peek may be ahead
         await self._deliver(cut)
-        self._stalls, self._is_lost = 0, False
+        self._stalls, self._is_lost, self.barrier = 0, False, barrier
         self.cut, self.wall, self.heard = cut.time, later_wall or cut.last_wall or self.wall, time.monotonic()
         self._announce()
 

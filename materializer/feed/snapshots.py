@@ -8,6 +8,7 @@ from typing import Any
 from bson import Timestamp
 from bson.raw_bson import RawBSONDocument
 
+from materializer.databases import is_on_primary
 from materializer.pipeline.stages import Pipeline
 from materializer.tasks import ahead
 from storage.server.driver import RAW, Database, Document, bookkeeping
@@ -38,7 +39,9 @@ class Snapshot:
         many: bool = False,
     ) -> Batches:
         """Raw batches are faster, but cost one more round trip, which only `many` documents repay."""
-        options = self._options | ({"collation": dict(collation)} if collation else {})
+        concern = await read_concern(self.db, self.time)
+        options = {"readConcern": concern, "batchSize": BATCH, "allowDiskUse": True, **self.options}
+        options |= {"collation": dict(collation)} if collation else {}
         db = self.db.with_options(codec_options=RAW)
         if many and collection is not None:
             cursor = await db[collection].aggregate_raw_batches(list(pipeline), **options)
@@ -61,10 +64,14 @@ class Snapshot:
     ) -> list[Encoded]:
         return await collect(self.batches(collection, pipeline, collation))
 
-    @property
-    def _options(self) -> Document:
-        level = {"level": "local"} if self.time is None else {"level": "snapshot", "atClusterTime": self.time}
-        return {"readConcern": level, "batchSize": BATCH, "allowDiskUse": True, **self.options}
+
+async def read_concern(db: Database, time: Timestamp | None) -> Document:
+    """For a read at a time, or of the present. Another member has to have all that the primary has now."""
+    if time is not None:
+        return {"level": "snapshot", "atClusterTime": time}
+    if is_on_primary(db):
+        return {"level": "local"}
+    return {"level": "majority", "afterClusterTime": (await db.command("ping"))["operationTime"]}
 
 
 async def collect(batches: Batches) -> list[Encoded]:

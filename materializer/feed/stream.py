@@ -11,12 +11,13 @@ from typing import Any, NamedTuple
 
 import bson
 import structlog
-from bson import Int64, ObjectId, Timestamp
+from bson import Int64, ObjectId, Regex, Timestamp
 from bson.errors import InvalidBSON
 from pymongo import ReadPreference
 from pymongo.errors import NetworkTimeout, PyMongoError
 from pymongo.read_concern import ReadConcern
 
+from materializer.feed.tokens import read_through
 from materializer.records import DAEMONS, LEASES, NUDGE, REQUESTS, TABLES, TARGETS, TICKS, VIEWS
 from materializer.records.table_names import OWNER_LENGTH, OWNER_START, SENTINEL_ID
 from materializer.tasks import cancel
@@ -37,6 +38,7 @@ MARKERS = (LOGS, TARGETS)
 
 _OF_THE_CATALOG = (*REMOVALS, *INDEXING, "create", "modify")
 _TABLE = {"$regex": rf"^{re.escape(TABLES)}\."}
+_NUDGES = Regex(f"^{NUDGE}(/|$)")
 _EVENTS = RAW.with_options(unicode_decode_error_handler="replace")
 """Leaves each id as its bytes. No view can name a field that is not UTF-8, so any decoding of one will do."""
 _DECODED_EXACTLY = (int, Int64, ObjectId, str)
@@ -45,10 +47,10 @@ _ROOMY = 250_000
 _OF_A_BACKLOG = 100_000
 """A reply of more bytes than this suggests that more events are waiting."""
 _CURSOR = "$cmd.aggregate"
-_AWAIT_MS = 5000
+_AWAIT_MS, _BRIEF_AWAIT_MS = 5000, 5
 _SHARDED_AWAIT_MS = 100
 """A shard tells mongos how far it has got only when a wait ends."""
-_SILENCE = 20.0
+_SILENCE, _REPLY_EXPECTED = 20.0, 0.2
 
 
 @dataclass(frozen=True)
@@ -88,7 +90,7 @@ class Filter:
         not_ours = {"session": {"$nin": list(self.sessions)}}
         writes = [
             {"in": {"$in": [*self.sources, VIEWS, REQUESTS]}},
-            {"in": TICKS, "id.k": {"$in": [self.daemon, NUDGE]}, "op": {"$ne": "delete"}},
+            {"in": TICKS, "id.k": {"$in": [self.daemon, _NUDGES]}, "op": {"$ne": "delete"}},
             {"in": {"$in": list(self.targets)}, **not_ours},
             {"in": _TABLE, "id.k": {"$ne": SENTINEL_ID}, **not_ours},
             {"in": {"$in": [*MARKERS, LEASES]}, "txn": {"$exists": True}, **not_ours},
@@ -97,6 +99,15 @@ class Filter:
         ]
         catalog = {"op": {"$in": list(_OF_THE_CATALOG)}, "in": {"$not": _TABLE}}
         return {"$or": [{"op": {"$in": list(WRITES)}, "$or": writes}, catalog, {"op": "rename"}]}
+
+
+class SourceFilter(Filter):
+    """That of a source database, which has only `sources`."""
+
+    def pipeline(self) -> list[Document]:
+        is_write = {"operationType": {"$in": list(WRITES)}, "$expr": _among("$ns.coll", self.sources)}
+        wanted = {"$or": [{"operationType": {"$in": list(_OF_THE_CATALOG)}}, is_write]}
+        return [{"$match": wanted}, {"$project": _EVENT}]
 
 
 def _among(value: Any, names: Iterable[str]) -> Document:
@@ -134,20 +145,30 @@ class Reply(NamedTuple):
     may_be_full: bool
     clock: Timestamp | None
     """The latest time that the server had given to any write, finished or not, when it replied."""
+    read_through: Timestamp | None = None
+    """If known: the time up to which this reply and those before it have every event."""
 
 
 class Stream(ABC):
     @staticmethod
-    async def open(db: Database, wanted: Filter, after: Timestamp, *, sharded: bool) -> "Stream":
+    async def open(
+        db: Database, wanted: Filter, after: Timestamp, *, sharded: bool, batch: int = BATCH
+    ) -> "Stream":
         """Starting at a time, unlike at a token, works whatever the filter was before."""
-        start = {"startAtOperationTime": Timestamp(after.time, after.inc + 1), "showExpandedEvents": True}
+        first = Timestamp(after.time, after.inc + 1)
+        start = {"startAtOperationTime": first, "showExpandedEvents": True}
         pipeline = [{"$changeStream": start}, *wanted.pipeline()]
         db = db.with_options(_EVENTS, ReadPreference.PRIMARY, read_concern=ReadConcern())
         if sharded:
-            return _Merged(await db.aggregate(pipeline, batchSize=BATCH, maxAwaitTimeMS=_SHARDED_AWAIT_MS))
+            options = {"batch_size": batch, "max_await_time_ms": _SHARDED_AWAIT_MS}
+            return _Merged(
+                await db.watch(
+                    pipeline[1:], start_at_operation_time=first, show_expanded_events=True, **options
+                )
+            )
         stream = _OfOneOplog(db)
         try:
-            await stream.begin(pipeline)
+            await stream.begin(pipeline, batch)
         except BaseException:
             await stream.close()
             raise
@@ -157,11 +178,14 @@ class Stream(ABC):
     @abstractmethod
     def ended(self) -> bool: ...
 
-    async def reply(self, searching: float = 0) -> Reply:
-        """`searching` is how many more seconds the server may need, to get past writes that do not match."""
+    async def reply(self, searching: float = 0, *, is_awaited: bool = False) -> Reply:
+        """`searching` is how many more seconds the server may need, to get past writes that do not match.
+
+        A reply that `is_awaited` comes soon even if it has no events.
+        """
         try:
             async with asyncio.timeout(_SILENCE + searching):
-                return await self._reply()
+                return await self._reply(is_awaited)
         except TimeoutError:
             raise NetworkTimeout("The change stream fell silent.") from None
 
@@ -173,7 +197,7 @@ class Stream(ABC):
             log.debug("closing_stream_failed", error=message_of(error))
 
     @abstractmethod
-    async def _reply(self) -> Reply: ...
+    async def _reply(self, is_awaited: bool) -> Reply: ...
 
     @abstractmethod
     async def _close(self) -> None: ...
@@ -187,30 +211,37 @@ class _OfOneOplog(Stream):
         self._session = db.client.start_session(causal_consistency=False)
         self._id = Int64(0)
         self._first: Any = None
+        self._opening: asyncio.Task[Any] | None = None
+        """It outlasts a cancellation, as only its reply tells which cursor to end."""
         self._following: asyncio.Task[Any] | None = None
         """In a backlog, the server prepares the next reply while the daemon goes through the last."""
 
-    async def begin(self, pipeline: list[Document]) -> None:
-        self._first = await self._ask({"aggregate": 1, "pipeline": pipeline, "cursor": {"batchSize": BATCH}})
+    async def begin(self, pipeline: list[Document], batch: int) -> None:
+        command = {"aggregate": 1, "pipeline": pipeline, "cursor": {"batchSize": batch}}
+        self._opening = asyncio.create_task(self._ask(command))
+        self._first = await asyncio.shield(self._opening)
 
     @property
     def ended(self) -> bool:
         return not self._id and self._first is None and self._following is None
 
-    async def _reply(self) -> Reply:
+    async def _reply(self, is_awaited: bool) -> Reply:
         first, self._first = self._first, None
-        reply = await (self._following or self._more()) if first is None else first
+        reply = await (self._following or self._more(is_awaited)) if first is None else first
         self._following, size = None, len(reply.raw)
         if self._id and size > _OF_A_BACKLOG:
-            self._following = asyncio.create_task(self._more())
+            self._following = asyncio.create_task(self._more(is_awaited=True))
             await asyncio.sleep(0)  # so that the request is sent before decoding takes the processor
         reply, events = _decoded(reply, "nextBatch" if first is None else "firstBatch")
         may_be_full = len(events) >= BATCH or size > _ROOMY
-        return Reply(events, may_be_full, reply.get("$clusterTime", {}).get("clusterTime"))
+        token = None if events else reply["cursor"].get("postBatchResumeToken")
+        clock = reply.get("$clusterTime", {}).get("clusterTime")
+        return Reply(events, may_be_full, clock, token and read_through(token, sharded=False))
 
-    async def _more(self) -> Any:
+    async def _more(self, is_awaited: bool) -> Any:
+        wait = _BRIEF_AWAIT_MS if is_awaited else _AWAIT_MS
         return await self._ask(
-            {"getMore": self._id, "collection": _CURSOR, "batchSize": BATCH, "maxTimeMS": _AWAIT_MS}
+            {"getMore": self._id, "collection": _CURSOR, "batchSize": BATCH, "maxTimeMS": wait}
         )
 
     async def _ask(self, command: Document) -> Any:
@@ -221,9 +252,12 @@ class _OfOneOplog(Stream):
     async def _close(self) -> None:
         try:
             await cancel([self._following] if self._following else [])
+            if self._opening and not self._opening.done():
+                await asyncio.wait([self._opening], timeout=_REPLY_EXPECTED)
             if self._id:
                 await self._db.command("killCursors", _CURSOR, cursors=[self._id], session=self._session)
         finally:
+            await cancel([self._opening] if self._opening else [])
             await self._session.end_session()
 
 
@@ -237,14 +271,15 @@ class _Merged(Stream):
     def ended(self) -> bool:
         return not self._cursor.alive
 
-    async def _reply(self) -> Reply:
+    async def _reply(self, is_awaited: bool) -> Reply:
         events: list[Document] = []
         deadline = time.monotonic() + _SHARDED_AWAIT_MS / 1000
         while (event := await self._cursor.try_next()) is not None:
             events.append(_exactly(event))
             if len(events) == BATCH or event.get("in") == TICKS or time.monotonic() > deadline:
                 break
-        return Reply(events, True, None)
+        token = self._cursor.resume_token if event is None and self._cursor.alive else None
+        return Reply(events, True, None, token and read_through(token, sharded=True))
 
     async def _close(self) -> None:
         await self._cursor.close()

@@ -18,6 +18,8 @@ class ParsedView:
     notes: list[str] = field(default_factory=list)
     from_pipeline: bool = False
     database: str | None = None
+    """The one that its script has chosen."""
+    output_database: str | None = None
     hint: Any = None
 
 

@@ -16,11 +16,27 @@ def pipeline_draft(stages: list[Any], place: Place) -> ParsedView:
         raise place.refuse(error.cause, error.next_step) from None
     draft = ParsedView({"pipeline": stages}, place, from_pipeline=True)
     if output is not None:
-        draft.fields["_id"] = output.collection
+        draft.fields["_id"], draft.output_database = output.collection, output.database
         if output.key_fields is not None:
             draft.fields["key_fields"] = output.key_fields
         draft.notes += _differences(output)
     return draft
+
+
+def settle_databases(draft: ParsedView) -> None:
+    """Make a job that reads one database and writes to another a view of the second."""
+    if draft.output_database in (None, draft.database):
+        return
+    if draft.database is None:
+        raise draft.place.refuse(
+            f"The final stage writes to the database {draft.output_database!r}, and the file does not say "
+            "which one the pipeline reads.",
+            'Name it in a script, with use("NAME"). If both are the same, remove `db` from the stage.',
+        )
+    draft.fields["source_database"], draft.database = draft.database, draft.output_database
+    draft.notes.append(
+        f"The database {draft.fields['source_database']!r} became the view's `source_database`."
+    )
 
 
 def _differences(output: Output) -> Iterator[str]:

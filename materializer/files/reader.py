@@ -10,7 +10,7 @@ from materializer.files.chores import Chore, settle_chore
 from materializer.files.commands import named_database, read_command
 from materializer.files.draft import ParsedView, document_drafts, is_stage
 from materializer.files.formats import parse_file
-from materializer.files.output_stage import pipeline_draft
+from materializer.files.output_stage import pipeline_draft, settle_databases
 from materializer.files.present import settle_present
 from materializer.literals import Command, Literal, Place
 
@@ -23,7 +23,7 @@ class ViewFile:
     notes: tuple[str, ...]
     where: str
     database: str | None = None
-    """The database that a script chooses for it, with `use`, `getSiblingDB` or `connect`."""
+    """The database that a script writes it to, by its last stage or `use`, `getSiblingDB` or `connect`."""
     hint: Any = None
     """The name or the keys of the index that a script makes its pipeline read."""
 
@@ -34,6 +34,7 @@ def read_views(path: Path, *, name: str | None = None, source: str | None = None
     drafts = [each for each in found if isinstance(each, ParsedView)]
     for draft in drafts:
         settle_present(draft)
+        settle_databases(draft)
         _fill(draft, "_id", "name", name)
         _fill(draft, "source", "source", source)
         if draft.from_pipeline:

@@ -21,6 +21,10 @@ class Facts:
     time_field: str | None = None
     expires_after: float | None = None
     """The shortest `expireAfterSeconds` of its TTL indexes. It is 0 if documents carry their expiry date."""
+    database: str | None = None
+    """The source database that it is in, or None for the daemon's own."""
+    is_ambiguous: bool = False
+    """Whether the name is both that of a view's target and of something in the source database."""
 
     def finds(self, path: str, given: Collection[str] = ()) -> bool:
         """Whether an index finds documents by equality on this path and on the `given` ones."""

@@ -77,7 +77,9 @@ def _guard_stage(stage: Stage, where: str) -> None:
         raise _refusal(f"{where} is malformed.", f"It takes {expected}.")
     collection = collection_of(stage)
     if isinstance(collection, dict) or (name in ("$lookup", "$unionWith") and _names_database(spec)):
-        raise _refusal(f"{where} reads another database.", "Name a collection of this database.")
+        raise _refusal(
+            f"{where} reads another database.", "A view reads one: its own, or its `source_database`."
+        )
     if collection is not None:
         guard_collection(collection if isinstance(collection, str) else "", f"{where}: the collection")
     for operator in sorted(operators(stage) & _JAVASCRIPT):

@@ -14,6 +14,7 @@ _WHEN_MATCHED = ("replace", "merge", "keepExisting", "fail")
 class Output:
     stage: str
     collection: str
+    database: str | None
     on: list[Any] | None = None
     keeps_other_fields: bool = False
     """Whether the stage left alone those fields of a matched document that the result lacks."""
@@ -35,7 +36,7 @@ def split_output(stages: list[Any]) -> tuple[list[Any], Output | None]:
     if _ends_in_output(rest):
         raise ViewError("The pipeline ends in two stages that write.", "Keep one $merge or $out.")
     if "$out" in last:
-        return rest, Output("$out", _collection("$out", last["$out"]))
+        return rest, Output("$out", *_place("$out", last["$out"]))
     options = last["$merge"]
     return rest, _merge(options if isinstance(options, dict) else {"into": options})
 
@@ -46,13 +47,13 @@ def _ends_in_output(stages: list[Any]) -> bool:
 
 def _merge(options: dict[str, Any]) -> Output:
     _refuse_unknown("$merge", options, _MERGE_OPTIONS)
-    collection = _collection("$merge", options.get("into"))
+    place = _place("$merge", options.get("into"))
     when_matched = options.get("whenMatched", "merge")
     _refuse_unless_replacing(when_matched, options.get("whenNotMatched", "insert"))
     on = options.get("on")
     if "on" in options and not isinstance(on, list):
         on = [on]
-    return Output("$merge", collection, on, keeps_other_fields=when_matched == "merge")
+    return Output("$merge", *place, on, keeps_other_fields=when_matched == "merge")
 
 
 def _refuse_unless_replacing(when_matched: Any, when_not_matched: Any) -> None:
@@ -79,20 +80,17 @@ def _refuse_unless_replacing(when_matched: Any, when_not_matched: Any) -> None:
         )
 
 
-def _collection(stage: str, target: Any) -> str:
+def _place(stage: str, target: Any) -> tuple[str, str | None]:
+    """The collection that a stage writes to, and the database if it names one."""
+    database = None
     if isinstance(target, dict):
         _refuse_unknown(stage, target, _PLACE_OPTIONS)
-        if target.get("db") is not None:
-            raise ViewError(
-                f"The final {stage} names the database {target['db']!r}, and a view writes only to the "
-                "database that it is declared in.",
-                "Remove `db` from the stage if the rows may be in the database of the source.",
-                code="refused",
-            )
-        target = target.get("coll")
+        target, database = target.get("coll"), target.get("db")
     if not isinstance(target, str):
         raise ViewError(f"The final {stage} names no collection.", "Name one, or remove the stage.")
-    return target
+    if not isinstance(database, str | None):
+        raise ViewError(f"The `db` of the final {stage} is not a name.", "Correct it or remove it.")
+    return target, database
 
 
 def _refuse_unknown(stage: str, options: dict[str, Any], known: tuple[str, ...]) -> None:

@@ -72,6 +72,18 @@ def map_subpipelines(stage: Stage, change: Callable[[Pipeline], Pipeline]) -> St
     return stage
 
 
+def renamed(pipeline: Pipeline, new_name: Callable[[str], str]) -> list[Stage]:
+    """The stages, with another name for each collection that they join or add, at any depth."""
+    stages = []
+    for stage in pipeline:
+        name, spec = parts(stage := map_subpipelines(stage, lambda inner: renamed(inner, new_name)))
+        if (collection := collection_of(stage)) and (new := new_name(collection)) != collection:
+            field = "coll" if name == "$unionWith" else "from"
+            stage = {name: {**spec, field: new} if isinstance(spec, dict) else new}
+        stages.append(stage)
+    return stages
+
+
 def all_stages(pipeline: Pipeline) -> Iterator[Stage]:
     for stage in pipeline:
         yield stage

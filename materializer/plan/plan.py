@@ -1,10 +1,11 @@
 """What planning is told, and what it decides."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
 
+from materializer.databases import qualified
 from materializer.operators.base.node import Node
 from materializer.operators.base.operator import Head, Operator, Timer
 from materializer.operators.base.tables import SIMPLE, Index, Table
@@ -106,6 +107,15 @@ class Plan:
     unpartitioned: frozenset[str]
     failures: Table | None
     """The table of skipped keys, if the view skips what fails or has `partition_by`."""
+    databases: Mapping[str, str]
+    """The source database of each name that is in one. Other names, and tables, are in the daemon's own."""
+
+    def qualified(self, name: str) -> str:
+        return qualified(self.databases.get(name), name)
+
+    def spans_databases(self, names: Iterable[str]) -> bool:
+        """Whether no one command can read all of these."""
+        return bool(self.databases) and len(set(map(self.databases.get, names))) > 1
 
     @property
     def zone(self) -> str | None:
@@ -162,10 +172,13 @@ class Plan:
     @cached_property
     def needs_one_snapshot(self) -> bool:
         """Whether some command reads the target of a followed view along with another collection."""
-        by_stage = (collections_in([stage]) for node in self.nodes for stage in node.stages)
-        in_one_command = [*(operator.read_at_once for operator in self.operators), *by_stage]
         followed = set(self.setting.followed)
-        return any(len(names) > 1 and followed & names for names in in_one_command)
+        return any(len(names) > 1 and followed & names for names in self.read_in_one_command)
+
+    @property
+    def read_in_one_command(self) -> list[Set[str]]:
+        by_stage = (collections_in([stage]) for node in self.nodes for stage in node.stages)
+        return [*(operator.read_at_once for operator in self.operators), *by_stage]
 
     @property
     def reads_the_past(self) -> bool:

@@ -19,6 +19,7 @@ from materializer.pipeline.facts import Facts
 from materializer.pipeline.partitions import Partitioning
 from materializer.pipeline.stages import Pipeline, collections_in, united
 from materializer.plan import rewrites
+from materializer.plan.databases import refuse_ambiguous, refuse_spanning
 from materializer.plan.expiry import expiry_warnings, shortest_life
 from materializer.plan.freeze_rule import checked_dating
 from materializer.plan.lowering import Lowering
@@ -38,6 +39,7 @@ def make_plan(
     view: Definition, facts: Mapping[str, Facts], setting: Setting, fallbacks: PlanFallbacks = _NO_FALLBACKS
 ) -> Plan:
     """`facts` covers every name that the view reads, also through standard views."""
+    refuse_ambiguous(view, facts)
     facts = {**facts, **{name: replace(facts[name], expires_after=life) for name, life in setting.lives}}
     collation = view.collation or facts[view.source].collation or SIMPLE
     collated = collation["locale"] != "simple"
@@ -132,7 +134,9 @@ def make_plan(
         failures=FAILURES if view.on_error == "skip" or partitioning else None,
         partitioning=partitioning,
         unpartitioned=frozenset(view.unpartitioned),
+        databases={name: each.database for name, each in facts.items() if each.database},
     )
+    refuse_spanning(view, plan)
     _refuse_if_periodic(view, plan)
     return _summarised(plan, view)
 

@@ -4,6 +4,7 @@ A job's own collection has only fields that the job's pipeline gives. Any other 
 else, and replacing the documents would lose it.
 """
 
+from materializer.databases import sibling
 from materializer.feed.snapshots import Snapshot
 from materializer.pipeline.stages import Path, Pipeline, Stage
 from materializer.plan import Plan
@@ -43,7 +44,9 @@ async def lost_fields(
         depth *= 2
     if not had:
         return []
-    lost = had - await _paths(db, plan.source, plan.as_written, plan, deepest)
+    lost = had - await _paths(
+        sibling(db, plan.databases.get(plan.source)), plan.source, plan.as_written, plan, deepest
+    )
     return sorted(".".join(path) for path in lost if path[:-1] not in lost)
 
 

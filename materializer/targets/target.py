@@ -75,6 +75,8 @@ class Target(ABC):
 
     def __init__(self, db: Database, view: Definition, plan: Plan, placement: Placement) -> None:
         self.db = db
+        self.reader: Callable[[], Database] = lambda: db
+        """Gives the database with the read preference for scans. The engine sets it."""
         self.view = view
         self.plan = plan
         self.placement = placement
@@ -209,7 +211,7 @@ class Target(ABC):
 
     def scan(self, query: Document, *stages: Document, many: bool = False) -> Batches:
         pipeline = [{"$match": query}, *stages]
-        return Snapshot(self.db, None).batches(self.placement.collection, pipeline, many=many)
+        return Snapshot(self.reader(), None).batches(self.placement.collection, pipeline, many=many)
 
     async def is_empty(self) -> bool:
         return not await self.db[self.placement.collection].count_documents(self.documents, limit=1)

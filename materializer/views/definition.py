@@ -11,6 +11,7 @@ from pydantic import (
     BaseModel,
     ConfigDict,
     Field,
+    PrivateAttr,
     StrictBool,
     StrictStr,
     ValidationError,
@@ -18,6 +19,7 @@ from pydantic import (
     field_validator,
 )
 
+from materializer.databases import SYSTEM_DATABASES
 from materializer.durations import Duration, Period
 from materializer.errors import ViewError
 from materializer.literals import parse_pipeline
@@ -33,7 +35,7 @@ from storage.log import checked_partition, checked_partition_field, tombstones_o
 from storage.values.form import BOOKKEEPING, DEFAULT_PARTITION_FIELD
 from storage.values.keys import canonical
 
-_MAX_BYTES = 12_000_000
+_MAX_BYTES, _MAX_DATABASE_BYTES = 12_000_000, 63
 _MIGRATING = ("$set", "$addFields", "$unset", "$project", "$replaceWith", "$replaceRoot")
 
 Text = Annotated[StrictStr, Field(min_length=1)]
@@ -94,6 +96,8 @@ class Definition(BaseModel):
 
     name: Text = Field(alias="_id")
     source: Text
+    source_database: Text | None = None
+    """The database of the pipeline's collections, if it is not the daemon's own."""
     pipeline: list[Any]
     target: Text = Field(default_factory=lambda fields: fields.get("name", ""))
     key_fields: Annotated[list[Text], Field(min_length=1)] | None = None
@@ -128,6 +132,7 @@ class Definition(BaseModel):
     overwrite_target: StrictBool = False
     readers: Readers | None = None
     """The users whose tokens open the view over HTTP."""
+    _output: Output | None = PrivateAttr(None)
 
     @classmethod
     def parse(cls, document: Mapping[str, Any]) -> Self:
@@ -149,7 +154,15 @@ class Definition(BaseModel):
                 f"The target {definition.target!r} has the name of a target's tombstones.", "Rename it."
             )
         guard(definition.pipeline)
-        if output and definition.target in {definition.source, *collections_in(definition.pipeline)}:
+        definition._output, names = output, {definition.source, *collections_in(definition.pipeline)}
+        if output and output.database and not definition.source_database:
+            raise ViewError(
+                f"The final {output.stage} names the database {output.database!r}, but the view does not say "
+                "which one it reads.",
+                "Set `source_database`, or remove `db` from the stage if both are the same.",
+                code="refused",
+            )
+        if output and definition.target in names and not definition.source_database:
             raise ViewError(
                 f"The view would read its own rows: its final {output.stage} writes to "
                 f"{definition.target!r}, which it reads.",
@@ -171,6 +184,16 @@ class Definition(BaseModel):
             f'pipeline and set `stamp: "{field}"`, which gives each row the time at which it last changed.',
         )
 
+    def check_declared_in(self, database: str) -> None:
+        """Refuse a final $merge or $out that writes to another database than the view's own."""
+        if self._output and self._output.database not in (None, database):
+            raise ViewError(
+                f"The final {self._output.stage} names the database {self._output.database!r}, and a view "
+                f"writes only to the one that it is declared in, {database!r}.",
+                "Declare the view there, or remove `db` from the stage.",
+                code="refused",
+            )
+
     def _refuse_mixed_partitions(self) -> None:
         if self.partition is not None or self.partition_by is not None:
             return
@@ -182,6 +205,15 @@ class Definition(BaseModel):
                 "Set `partition_by` for a result for each partition, or `partition` for that of one. "
                 f"Remove `{field}` only if you want one result over them all.",
             )
+
+    @field_validator("source_database")
+    @classmethod
+    def _source_database(cls, name: str) -> str:
+        if name in SYSTEM_DATABASES:
+            raise ValueError(f"{name!r} has no change streams; name a database of your own")
+        if set(name) & set('/\\. "$\0') or len(name.encode()) > _MAX_DATABASE_BYTES:
+            raise ValueError(f"{name!r:.80} is not the name of a database")
+        return name
 
     @field_validator("partition")
     @classmethod

@@ -59,6 +59,7 @@ class Status:
     """How many inserts and updates came for rows that had frozen, and are missing from them."""
     partial: tuple[datetime, ...] = ()
     """The dates of rows that were computed after some of their documents may have expired."""
+    source_database: str | None = None
 
     def as_dict(self) -> dict[str, Any]:
         plain = {field.name: getattr(self, field.name) for field in fields(self)}

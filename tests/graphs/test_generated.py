@@ -77,6 +77,14 @@ async def test_while_two_daemons_are_killed_in_turn(uri, db, trial, seed):
         await run(trial, [kill, edit_and_kill, kill], has_large_changes=seed % 2)
 
 
+@seeds(500, 16)
+async def test_over_two_source_databases(harness, sources, seed):
+    trial = GraphTrial(harness, seed, sources)
+    await trial.declare()
+    first = await harness.start(**(TINY if seed % 2 else {}))
+    await run(trial, [trial.edit, harness.start, first.close], has_large_changes=seed % 2)
+
+
 class TestOnTwoShards:
     @pytest.fixture(scope="class")
     @staticmethod
@@ -98,3 +106,18 @@ class TestOnTwoShards:
         await harness.start(**(TINY if seed % 2 else {}))
         disturbances = [trial.edit, lambda: move(db, COLLECTIONS[0], 0, "shard1"), harness.start]
         await run(trial, disturbances, has_large_changes=seed % 2)
+
+    @seeds(600, 4)
+    @pytest.mark.timeout(600)
+    async def test_over_two_source_databases(self, harness, db, sources, seed):
+        admin, trial = db.client.admin, GraphTrial(harness, seed, sources)
+        await admin.command("balancerStop")
+        for each, shard in zip([db, *sources], ["shard0", "shard0", "shard1"], strict=True):
+            await admin.command("enableSharding", each.name, primaryShard=shard)
+        await trial.declare()
+        for name in COLLECTIONS:
+            await admin.command("shardCollection", sources[0][name].full_name, key={"_id": 1})
+            await admin.command("split", sources[0][name].full_name, middle={"_id": IDS // 2})
+            await move(sources[0], name, IDS // 2, "shard1")
+        first = await harness.start()
+        await run(trial, [trial.edit, harness.start, first.close])

@@ -47,11 +47,13 @@ class Snapshot:
 
 
 class GraphTrial:
-    def __init__(self, harness, seed):
+    def __init__(self, harness, seed, sources=()):
+        """With `sources`, each view has one of those databases, or now and then none, as its source."""
+        self._sources = sources
         self._harness, self._db, self._seed = harness, harness.db, seed
         # Writes have their own generator, since their number differs from run to run.
         self._random, self._random_writes = Random(seed), Random(f"{seed}/writes")
-        self._editions = [random_graphs.random_graph(self._random)]
+        self._editions = [self._placed(random_graphs.random_graph(self._random))]
         """The definitions of all views, at first and after each edit."""
         self._copies, self._commits, self._told, self._snapshots = [], [], [], []
         self._expected = {}
@@ -71,11 +73,11 @@ class GraphTrial:
 
     async def declare(self):
         """Fill the collections, and declare the views in a random order."""
-        for name in COLLECTIONS:
+        for collection in (db[name] for db in self._databases for name in COLLECTIONS):
             documents = [{"_id": n, **random_graphs.random_document(self._random)} for n in range(IDS)]
-            await self._db[name].insert_many(documents)
+            await collection.insert_many(documents)
             if self._random.random() < 0.5:
-                await self._db[name].create_index("key")
+                await collection.create_index("key")
         await self._write()
         for view in self._random.sample(self._editions[0], len(self._editions[0])):
             await self._harness.views.declare(view, force=True)
@@ -84,7 +86,7 @@ class GraphTrial:
             self._copies += [of_tenant(copy, each) for each in TENANTS] if "partition_by" in view else [copy]
 
     async def edit(self):
-        self._editions.append(random_graphs.edited(self._random, self._editions[-1]))
+        self._editions.append(self._placed(random_graphs.edited(self._random, self._editions[-1])))
         old, new = self._editions[-2:]
         await redefine(self._db, [view for view in new if view not in old])
 
@@ -107,8 +109,25 @@ class GraphTrial:
         await self._compare_snapshots()
         await self._compare_at_rest()
 
+    @property
+    def _databases(self):
+        return [self._db, *self._sources]
+
+    def _placed(self, views):
+        """The database depends on the pipeline, so an edit may move a view to another."""
+
+        def placed(view):
+            choice = Random(f"{view['_id']}{view['pipeline']}").choice([self._db, *self._sources * 3])
+            return {**view, "source_database": choice.name}
+
+        return list(map(placed, views)) if self._sources else views
+
     async def _write(self):
-        writes = random_graphs.random_transaction(self._random_writes)
+        random = self._random_writes
+        chosen = random.sample(self._databases, random.randint(1, 2)) if self._sources else [self._db]
+        writes = [
+            (db[name], write) for db in chosen for name, write in random_graphs.random_transaction(random)
+        ]
         self._commits.append(await in_one_transaction(self._db, writes))
 
     async def _phase(self):

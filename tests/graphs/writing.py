@@ -11,11 +11,13 @@ _BETWEEN_WRITES = 0.01
 
 
 async def in_one_transaction(db, writes):
-    """Apply pairs of a collection's name and a write model. Gives a time that has the commit."""
+    """Apply pairs of a collection or its name, and a write model. Gives a time that has the commit."""
 
     async def write(session):
         for collection, model in writes:
-            await db[collection].bulk_write([model], session=session)
+            await (db[collection] if isinstance(collection, str) else collection).bulk_write(
+                [model], session=session
+            )
 
     async with db.client.start_session() as session:
         await session.with_transaction(write)

@@ -35,7 +35,9 @@ async def aggregate(db, view, at=None):
 
 async def aggregate_raw(db, view, at=None):
     """As `aggregate`, with each row as the bytes that the server sent."""
-    return await _without_bookkeeping(db, view, await _run(db, _with_clock(view, at), **_snapshot(at)))
+    return await _without_bookkeeping(
+        db, view, await _run(_source_of(db, view), _with_clock(view, at), **_snapshot(at))
+    )
 
 
 class ComposedOracle:
@@ -92,17 +94,18 @@ class ComposedOracle:
         if not _reads_any(view, views):
             return await aggregate_raw(self.db, view, at)
         for name in sorted(_reads(view)):
-            await self._put(name, await self._documents_of(name, at, views))
+            await self._put(name, await self._documents_of(name, at, views, view))
         return await _without_bookkeeping(self.db, view, await _run(self._scratch, _with_clock(view, at)))
 
-    async def _documents_of(self, collection, at, views):
-        if collection not in self._documents:
+    async def _documents_of(self, collection, at, views, reader):
+        source, is_target = _source_of(self.db, reader), collection in map(_target_of, views)
+        if (key := (is_target or source.name, collection)) not in self._documents:
             if writers := [view for view in views if _target_of(view) == collection]:
                 found = [row for view in writers for row in await self._as_stored(view, at, views)]
             else:
-                found = await _run(self.db, {"source": collection, "pipeline": []}, **_snapshot(at))
-            self._documents[collection] = found
-        return self._documents[collection]
+                found = await _run(source, {"source": collection, "pipeline": []}, **_snapshot(at))
+            self._documents[key] = found
+        return self._documents[key]
 
     async def _as_stored(self, view, at, views):
         """An input's rows, as "Stored form" in docs/reference/storage.md has them, but for their numbers."""
@@ -118,7 +121,7 @@ class ComposedOracle:
 
     async def _partitions(self, view, at, views):
         names = sorted(_reads(view) - set(view.get("unpartitioned", ())))
-        documents = [each for name in names for each in await self._documents_of(name, at, views)]
+        documents = [each for name in names for each in await self._documents_of(name, at, views, view)]
         values = (raw.loosely(document).get(view["partition_by"]) for document in documents)
         return list(dict.fromkeys(value for value in values if value is not None))
 
@@ -235,6 +238,10 @@ async def _without_bookkeeping(db, view, rows):
     if any(name in row for row in rows for name in _BOOKKEEPING) and await _reads_a_storage(db, view):
         return [raw.joined(e for e in raw.elements(row) if e[0] not in _BOOKKEEPING) for row in rows]
     return rows
+
+
+def _source_of(db, view):
+    return db.client[view["source_database"]] if "source_database" in view else db
 
 
 def _target_of(view):

@@ -5,13 +5,16 @@ from dataclasses import dataclass, replace
 
 import structlog
 from bson import Timestamp
+from more_itertools import map_reduce
 from pymongo.errors import NetworkTimeout, PyMongoError
 
 from materializer.daemon.host import Host
 from materializer.daemon.routing.router import Recipient, Router
+from materializer.databases import by_database, sibling
 from materializer.feed.cuts import Cut
 from materializer.feed.feed import is_beyond_reach
 from materializer.feed.replay import replay
+from materializer.feed.stream import SourceFilter
 from materializer.tasks import cancel
 from storage.server.faults import message_of
 
@@ -30,7 +33,7 @@ class _Request:
 
 
 class CatchUp:
-    """Views that are claimed together share one temporary stream."""
+    """Views that are claimed together share one temporary stream on each database."""
 
     def __init__(self, host: Host) -> None:
         self._host = host
@@ -61,24 +64,19 @@ class CatchUp:
                 await self._answer(requests)
 
     async def _answer(self, requests: list[_Request]) -> None:
-        failure = None
-        try:
-            await self._replay(requests)
-        except PyMongoError as error:
-            log.warning("replay_failed", error=message_of(error))
-            failure = error
+        of_sources = map_reduce(requests, lambda request: request.recipient.spec.source_database)
+        for database, some in {**of_sources, None: requests}.items():
+            try:
+                await self._replay(database, some)
+            except PyMongoError as error:
+                log.warning("replay_failed", error=message_of(error))
+                for request in some:
+                    _fail(request, error)
         for request in requests:
-            if request.done.done():
-                continue
-            # A server that takes too long to reach the first event would take as long again.
-            if failure is not None and not (is_beyond_reach(failure) or isinstance(failure, NetworkTimeout)):
-                request.done.set_exception(failure)
-                continue
-            if failure is not None:
-                request.recipient.receive(Cut(request.since, request.until), "", set(), "history_lost")
-            request.done.set_result(None)
+            if not request.done.done():
+                request.done.set_result(None)
 
-    async def _replay(self, requests: list[_Request]) -> None:
+    async def _replay(self, database: str | None, requests: list[_Request]) -> None:
         feed = self._host.stream
         router = Router(self._host.db, self._host.settings.partition_field)
         asked = {request.recipient: request for request in requests}
@@ -92,11 +90,23 @@ class CatchUp:
             for to, collection, ids, rerun in await router.route(cut):
                 if missed(to):
                     to.receive(cut, collection, ids, rerun)
-            for recipient in filter(missed, asked) if cut.gap or cut.removed else ():
-                if cut.gap or cut.removed & recipient.spec.facts.keys():
+            for recipient in filter(missed, asked) if cut.gap or cut.lost or cut.removed else ():
+                if cut.gap or cut.lost or cut.removed & recipient.spec.reads:
                     recipient.receive(cut, "", set(), "source_replaced")
 
         sources, targets, owners = router.collections
+        names = by_database(sources).get(database, frozenset())
         times = sorted({time for request in requests for time in (request.since, request.until)})
-        wanted = replace(feed.filter, sources=sources, targets=targets, owners=owners)
-        await replay(feed, self._host.db, wanted, times, deliver)
+        wanted = replace(feed.filter, sources=names, targets=targets, owners=owners)
+        wanted = SourceFilter("", (), names) if database else wanted
+        await replay(feed, sibling(self._host.db, database), wanted, times, deliver)
+
+
+def _fail(request: _Request, error: PyMongoError) -> None:
+    if request.done.done():
+        return
+    # A server that takes too long to reach the first event would take as long again.
+    if is_beyond_reach(error) or isinstance(error, NetworkTimeout):
+        request.recipient.receive(Cut(request.since, request.until), "", set(), "history_lost")
+    else:
+        request.done.set_exception(error)

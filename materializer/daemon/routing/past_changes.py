@@ -6,11 +6,14 @@ from dataclasses import dataclass, replace
 from bson import Timestamp
 
 from materializer.daemon.host import Host
+from materializer.databases import by_database, sibling
 from materializer.feed.cuts import Cut
 from materializer.feed.inserts import inserted
 from materializer.feed.replay import replay
 from materializer.feed.snapshots import Batches
+from materializer.feed.stream import SourceFilter
 from materializer.feed.touched import Fields
+from materializer.plan import Plan
 from storage.values.raw import Wrapped
 
 
@@ -19,6 +22,7 @@ class PastChanges:
     """The `Oplog` that steps get."""
 
     host: Host
+    plan: Plan
 
     async def changed(
         self,
@@ -28,17 +32,21 @@ class PastChanges:
         deliver: Callable[[str, Collection[Wrapped]], Awaitable[None]],
     ) -> bool:
         is_whole, feed = True, self.host.stream
+        names = {self.plan.qualified(name): name for name in reads}
 
         async def deliver_cut(cut: Cut) -> None:
             nonlocal is_whole
-            is_whole &= not (cut.gap or cut.removed & reads.keys())
-            for name, touched in cut.written.items():
+            is_whole &= not (cut.gap or cut.lost or cut.removed & names.keys())
+            for name, touched in ((names[each], touched) for each, touched in cut.written.items()):
                 is_whole &= touched.rerun(reads[name]) is None
                 await deliver(name, touched.ids(reads[name]))
 
-        wanted = replace(feed.filter, sources=frozenset(reads), targets=frozenset(), owners=frozenset())
-        await replay(feed, self.host.db, wanted, [since, until], deliver_cut)
+        for database, collections in by_database(names).items():
+            wanted = replace(feed.filter, sources=collections, targets=frozenset(), owners=frozenset())
+            wanted = SourceFilter("", (), collections) if database else wanted
+            await replay(feed, sibling(self.host.db, database), wanted, [since, until], deliver_cut)
         return is_whole
 
     def inserted(self, collection: str, fields: Fields, since: Timestamp, until: Timestamp) -> Batches:
-        return inserted(self.host.stream, self.host.db, collection, fields, since, until)
+        db = sibling(self.host.db, self.plan.databases.get(collection))
+        return inserted(self.host.stream, db, collection, fields, since, until)

@@ -14,6 +14,7 @@ from pymongo.errors import PyMongoError
 from materializer.causes import Cause
 from materializer.daemon.registry import Spec
 from materializer.daemon.worker.status import ViewStatus
+from materializer.databases import sibling, unqualified
 from materializer.feed.cuts import Cut
 from materializer.feed.touched import Touched
 from materializer.records.table_names import owner_of_table, owner_of_view
@@ -47,7 +48,7 @@ class Delivery(NamedTuple):
 
 
 class _Index:
-    """Recipients by collection, partition field and partition."""
+    """Recipients by qualified collection, partition field and partition."""
 
     def __init__(self) -> None:
         self.entries: dict[str, dict[str | None, dict[Key, set[Recipient]]]] = {}
@@ -127,7 +128,7 @@ class Router:
         assert spec.placement is not None
         scope = {spec.view.partition_field or self._partition_field: spec.view.partition}
         for collection, read in spec.plan.inputs.items():
-            yield self._readers, collection, scope if read.confined else {}
+            yield self._readers, spec.plan.qualified(collection), scope if read.confined else {}
         yield self._writers, spec.view.target, spec.placement.form.scope
         if spec.plan.reads_the_past and (source := spec.plan.source) in spec.follows:
             # It takes a snapshot of that target for what it has read, which a write by hand makes untrue.
@@ -198,7 +199,8 @@ class Router:
     ) -> list[dict[bytes, Tagged]]:
         among = raw.sendable(raw.document({b"$in": raw.array(map(raw.unwrap, ids))}))
         stages: list[Document] = [{"$match": {"_id": among}}, {"$project": {field: 1}}]
-        documents = bookkeeping(self._db, collection).with_options(codec_options=RAW)
+        database, name = unqualified(collection)
+        documents = bookkeeping(sibling(self._db, database), name).with_options(codec_options=RAW)
         concern = {"level": "snapshot", "atClusterTime": time}
         cursor = await documents.aggregate(stages, readConcern=concern, batchSize=len(ids) + 1)
         return [raw.fields(bytes(document.raw)) for document in await cursor.to_list()]
@@ -211,6 +213,7 @@ def _of_writes(
     relevant: Callable[[frozenset[str] | None], set[Wrapped]],
     among: set[Wrapped] | None,
 ) -> Delivery | None:
+    _, collection = unqualified(collection)
     read = recipient.spec.plan.inputs[collection].fields
     if rerun := touched.rerun(read):
         return Delivery(recipient, collection, set(), rerun)

@@ -66,6 +66,10 @@ class Agenda:
         was_slow = self.schedule.is_slow(rerun=self._costs_a_pass or self.is_refresh_due)
         return was_slow or backlog.size > MANY or bool(backlog.spilled)
 
+    def is_heavy(self) -> bool:
+        """Whether the step at hand, or the next, is known to be a build, a pass or a rerun."""
+        return self.engine is not None and (self.engine.is_heavy or self._costs_a_pass)
+
     def due(self, *, news: bool = False) -> float:
         """When the next step is due, for the view itself or for a turn that another view has booked."""
         own = self.own_due(news=news)

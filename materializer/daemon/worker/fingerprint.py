@@ -83,6 +83,7 @@ def of_definition(spec: Spec, placement: Placement) -> str:
             view.stamp,
             view.lookback,
             view.partition_by,
+            *filter(None, [spec.source_database]),
         ]
     )
 

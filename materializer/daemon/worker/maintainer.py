@@ -19,6 +19,7 @@ from materializer.daemon.worker.agenda import Agenda
 from materializer.daemon.worker.announcer import Announcer, Report
 from materializer.daemon.worker.inbox import Inbox
 from materializer.daemon.worker.machine import Event
+from materializer.daemon.worker.member import MemberWatch
 from materializer.daemon.worker.opening import check_indexes, open_view
 from materializer.daemon.worker.publication import Publication
 from materializer.daemon.worker.recovery import Recovery
@@ -33,6 +34,8 @@ from storage.values.raw import Wrapped
 
 log = structlog.get_logger()
 
+_MEMBER_PAUSE = 0.5
+
 
 class ViewMaintainer:
     """All that a worker keeps for a view which can run. It outlasts each claim of the view's lease."""
@@ -46,6 +49,7 @@ class ViewMaintainer:
         self._host, self._status, self._seat, self._spec = host, status, seat, status.spec
         self._announcer, self._publication = Announcer(host, status, report), Publication()
         self._recovery = Recovery(self._spec, host)
+        self._member = MemberWatch(host, status, report, self.agenda.is_heavy)
         self._stepper = Stepper(
             host,
             seat,
@@ -200,7 +204,10 @@ class ViewMaintainer:
             host.troubles.succeeded("run", self._spec.name)
         if (has_work or turns.is_trailing or self._seat.turns) and agenda.due(news=True) <= host.clock.now():
             task = Task(engine, plain_inputs, refresh, lambda: may_begin() and not self._is_reindexed)
-            await self._stepper.step(task)
+            if await self._member.is_ready():
+                await self._member.during(self._stepper.step(task))
+            else:
+                agenda.schedule.hold_until(host.clock.now() + _MEMBER_PAUSE)
         elif (chore := engine.target.next_chore()) is not None and chore <= host.clock.now():
             async with host.slots.take(slow=True):
                 await engine.target.do_chore(host.transactions([self._spec.name]).commit)

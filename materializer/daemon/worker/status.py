@@ -44,6 +44,8 @@ class ViewStatus:
     """The other views with the same `together`."""
     failure: Failure | None = None
     """What the error was traced to."""
+    delay: ViewError | None = None
+    """What its work is waiting for, through no fault of its own."""
     costs: Costs = field(default_factory=Costs)
     building: bool = True
     progress: Progress = field(default_factory=Progress)
@@ -140,6 +142,8 @@ class ViewStatus:
         }
         if state == "building":
             status |= {"phase": self.progress.phase, "progress": round(self.progress.fraction, 4)}
+        if self.delay is not None:
+            status["delay"] = {"error": str(self.delay), "code": self.delay.code}
         if state in ("errored", "cycle") and self.error is not None:
             status |= {"error": str(self.error), "error_code": self.error.code}
             status["failure"] = self.failure and self.failure.document()

@@ -158,7 +158,7 @@ class Stepper:
                 inputs,
                 held,
                 self._fresh_cut,
-                PastChanges(self.host),
+                PastChanges(self.host, engine.plan),
                 self.announcer.progressed,
                 self._fall_back,
                 self.announcer.costs,

@@ -12,7 +12,7 @@ from bson import Timestamp
 from pymongo.errors import ExecutionTimeout, OperationFailure
 
 from materializer.engine.build.partials import Partials
-from materializer.engine.build.pipelines import append, entry_stages, reason_in, took_too_long
+from materializer.engine.build.pipelines import append, entry_stages, names_in, reason_in, took_too_long
 from materializer.engine.build.summaries import SummaryFiller, forecast
 from materializer.engine.context import StepContext
 from materializer.engine.dirty import Dirty
@@ -81,6 +81,7 @@ class Builder:
         size = await node.head.keys.size(self._context, limits.largest)
         tables = [table.name for table in _entry_tables(node)]
         is_worth_it = size > min(limits.rows, limits.largest) and all(map(self._can_fill, node.edges))
+        is_worth_it = is_worth_it and not self._spans_databases(node)
         if (
             is_worth_it
             and node is self._plan.nodes[-1]
@@ -136,6 +137,12 @@ class Builder:
     @property
     def _partials(self) -> Partials:
         return Partials(self._lease, self._fill)
+
+    def _spans_databases(self, node: Node) -> bool:
+        """Whether its output takes several commands, between which the documents pass through the daemon."""
+        later = [*node.stages, *(stage for edge in node.edges for stage in edge.stages)]
+        queries = node.head.queries(EVERY_KEY, self._context.pending) if self._plan.databases else ()
+        return any(self._plan.spans_databases(names_in(query.then(later))) for query in queries)
 
     def _can_fill(self, edge: Edge) -> bool:
         is_named_by_python = self._target.placement.row_key is not default_row_key

@@ -8,13 +8,14 @@ from pymongo.errors import ExecutionTimeout, OperationFailure
 
 from materializer.engine.context import StepContext
 from materializer.engine.transactions import Transactions
+from materializer.feed.snapshots import read_concern
 from materializer.operators.base.node import Edge
 from materializer.operators.base.queries import Query
 from materializer.operators.base.tables import SIMPLE
-from materializer.pipeline.stages import Pipeline, Stage
+from materializer.pipeline.stages import Pipeline, Stage, collections_in
 from materializer.plan import Plan
 from materializer.targets.filling.stages import naming
-from storage.server.driver import Document, bookkeeping
+from storage.server.driver import Document
 from storage.server.faults import Fault, fault_of, is_transient, message_of
 
 
@@ -56,23 +57,30 @@ async def append(
     With these options `$merge` inserts in batches, nearly as fast as `$out`, which cannot append.
     """
     assert query.collection is not None
-    merge = {"$merge": {"into": into, "whenMatched": "fail", "whenNotMatched": "insert"}}
+    stages, db = [*query.stages, *query.later], context.db_of(names_in(query))
+    place = {"db": context.tables.db.name, "coll": into}
+    merge = {"$merge": {"into": place, "whenMatched": "fail", "whenNotMatched": "insert"}}
     collation: Mapping[str, Any] | None = context.plan.collation and (
         query.collation or context.plan.collation
     )
     options: Document = {
         "collation": collation and dict(collation),
-        "readConcern": time and {"level": "snapshot", "atClusterTime": time},
+        "readConcern": await read_concern(db, time),
         "let": context.variables,
         "maxTimeMS": seconds and max(1, round(1000 * seconds)),
     }
     async with transactions.session() as session:  # so that a successor can end the command
-        await bookkeeping(context.tables.db, context.collection_for(query.collection)).aggregate(
-            [*context.prepared([*query.stages, *query.later]), merge],
+        await db[context.collection_for(query.collection)].aggregate(
+            [*context.prepared(stages), merge],
             session=session,
             allowDiskUse=True,
             **{name: value for name, value in options.items() if value},
         )
+
+
+def names_in(query: Query) -> list[str]:
+    """The collections and tables that a query reads, its own first."""
+    return [*filter(None, [query.collection]), *sorted(collections_in([*query.stages, *query.later]))]
 
 
 def took_too_long(error: OperationFailure) -> bool:

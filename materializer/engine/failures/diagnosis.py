@@ -141,6 +141,7 @@ def _is_lazy(stage: Stage) -> bool:
 async def _decisive_error(context: StepContext, subject: Subject) -> Exception | None:
     """The error that this one document is enough for, whatever the other documents are."""
     is_of_source = subject.kind == "document" and subject.collection == context.plan.source
+    is_of_source &= not context.plan.spans_databases(context.plan.inputs)
     if not is_of_source or any(map(_is_lazy, all_stages(context.plan.as_written))):
         return None
     return await error_alone(context, subject) and await _alone(context).error_in(
@@ -150,7 +151,7 @@ async def _decisive_error(context: StepContext, subject: Subject) -> Exception |
 
 async def _fails_as_a_whole(context: StepContext) -> bool:
     """A part of a pipeline can fail where the whole does not, so only the whole may condemn the view."""
-    if context.plan.fallbacks.refusal is not None:
+    if context.plan.fallbacks.refusal is not None or context.plan.spans_databases(context.plan.inputs):
         return True
     pipeline = bind_clock(context.plan.as_written, context.as_of)
     found = replace(context, as_written=True).batches(Query(context.plan.source, pipeline), many=True)

@@ -44,7 +44,8 @@ async def fails_on(context: StepContext, node: Node, key: Key) -> bool:
     joined = {
         collection_of(stage) for stage in all_stages(context.plan.as_written) if kind_of(stage).is_row_local
     }
-    if subject.kind == "document" and subject.collection not in {None, *joined}:
+    can_run_whole = not context.plan.spans_databases(context.plan.inputs)
+    if can_run_whole and subject.kind == "document" and subject.collection not in {None, *joined}:
         return await error_alone(context, subject) is not None
     as_written = FailureBisector(replace(context, as_written=True), node.head, [[*node.stages, *later]])
     return await as_written.error_in(keys) is not None

@@ -55,8 +55,11 @@ class Draft:
         """Whether one command cannot read these collections as they are.
 
         A command has one snapshot, and a followed view's rows are right at a later one than the others. The
-        rows of a view that is `together` with this one are in no snapshot until both have committed.
+        rows of a view that is `together` with this one are in no snapshot until both have committed. A
+        command also has one database.
         """
+        if len({self.facts[name].database for name in collections}) > 1:
+            return True
         return bool(self.followed & collections) and (self.is_together or len(collections) > 1)
 
     def table(self, kind: str, holds: str, *indexes: Index) -> Table:
