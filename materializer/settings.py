@@ -62,6 +62,7 @@ class Settings(BaseSettings):
     timeout: Period | None = None
     max_rows: Size | None = None
     max_tombstones: Count = MAX_TOMBSTONES
+    tombstone_ttl: Period = 30 * 86_400.0
     write_lease: Period = WRITE_LEASE
     generation_grace: Duration = 60.0
 

@@ -7,6 +7,7 @@ from typing import TypeVar
 
 import structlog
 
+from materializer.logs import told
 from storage.server.faults import fault_of, is_from_the_driver, message_of
 from storage.server.retries import error_of, retried
 
@@ -47,7 +48,7 @@ class Troubles:
         trouble = self._open.setdefault((duty, view), Trouble(duty, view))
         trouble.error = message_of(error) or type(error).__name__
         trouble.failures += 1
-        about = _about(trouble) | {"fault": fault_of(error).name.lower(), "error": trouble.error}
+        about = _about(trouble) | {"fault": fault_of(error).name.lower(), "error": told(error)}
         if trouble.failures == LASTING:
             log.error("keeps_failing", duty=duty, **about)
         else:

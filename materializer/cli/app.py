@@ -30,6 +30,7 @@ from materializer.cli.steering.pause import pause, resume
 from materializer.cli.steering.refresh import refresh
 from materializer.cli.steering.remove import remove
 from materializer.cli.steering.reset import reset
+from materializer.cli.steering.uninstall import uninstall
 from materializer.cli.steering.wait import wait
 from materializer.errors import ConfigError, MaterializerError
 from storage import InvalidVersion, StorageError
@@ -38,7 +39,7 @@ _FAILED, _WRONG_USAGE = 1, 2
 _COMMANDS = {
     "Run": (run, demo, dev),
     "Deliver": (push, consumers),
-    "Declare and steer": (apply, refresh, pause, resume, remove, erase, reset),
+    "Declare and steer": (apply, refresh, pause, resume, remove, erase, reset, uninstall),
     "Inspect": (status, top, failures, explain, wait, changes, verify, doctor),
     "With no server": (check, schema),
 }

@@ -7,6 +7,7 @@ from typing import Any
 
 from bson import json_util
 from rich.console import Console
+from rich.filesize import decimal
 from rich.table import Column, Table
 from rich.text import Text
 
@@ -46,6 +47,11 @@ def spelt(value: Any) -> str:
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def size(count: float | None) -> str:
+    """Format a number of bytes."""
+    return "-" if count is None else decimal(round(count))
 
 
 def complain(message: str, kind: str = "Error") -> None:

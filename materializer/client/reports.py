@@ -99,6 +99,11 @@ class Report:
         return bool(self.heartbeat and self.heartbeat["alive"])
 
     @property
+    def is_idle(self) -> bool:
+        """Whether a live daemon holds it, and has no work for it."""
+        return bool(self.is_served and self.heartbeat and not behind_entry(self.name, self.heartbeat))
+
+    @property
     def is_abandoned(self) -> bool:
         """Whether no daemon holds it or is about to. It is briefly unheld whenever it is planned anew."""
         queue = self.definition.get("queue")

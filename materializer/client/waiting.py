@@ -25,7 +25,7 @@ from storage.server.faults import is_forbidden, is_transient, message_of
 from storage.server.retries import error_of, retried
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.004, 0.2
-_REST = 2
+_REST, _NUDGE_AGAIN = 2, 1.5
 _MOST_THAWS = 100
 _SEE_STATUS = "See `materializer status`."
 _GRACE = 2.0
@@ -196,7 +196,9 @@ class Waiter:
         now = await self._now()
         # The events of a transaction across shards come later than the time that its client is told.
         goal = wanted = now if after is None else max(after, now) if self._sharded else after
-        if nudged := goal >= now:  # an earlier time may well have been reported already
+        nudged = -math.inf
+        if goal >= now:  # an earlier time may well have been reported already
+            nudged = time.monotonic()
             await self._nudge(name)
         asked = await self._request_by(name, wanted)
         rerun_requested, followed = False, set[str]()
@@ -227,8 +229,9 @@ class Waiter:
                     return report
                 if report.stored["blind"] and self._may_write and not rerun_requested:
                     rerun_requested = bool(await self.request_rerun(name))
-            if not nudged:
-                nudged = True
+            # An idle view with a source database moves on promptly only for a while after a nudge.
+            if nudged == -math.inf or (report.is_idle and time.monotonic() > nudged + _NUDGE_AGAIN):
+                nudged = time.monotonic()
                 await self._nudge(name)
             await patience.pause(name, report)
 

@@ -17,13 +17,13 @@ from materializer.daemon.metrics import Metrics
 from materializer.daemon.slots import Slots
 from materializer.engine.transactions import Transactions
 from materializer.feed.feed import Cuts, Feed
+from materializer.logs import crash, told
 from materializer.settings import Settings
 from materializer.targets.generations import GenerationOptions
 from materializer.targets.placement import Placement
 from materializer.troubles import Troubles
 from materializer.views.definition import Definition
 from storage.server.driver import Database
-from storage.server.faults import message_of
 
 log = structlog.get_logger()
 
@@ -91,9 +91,9 @@ class Host:
             try:
                 await work()
             except PyMongoError as error:
-                log.warning("cleanup_failed", error=message_of(error))
-            except Exception:
-                log.exception("cleanup_failed")
+                log.warning("cleanup_failed", error=told(error))
+            except Exception as error:
+                log.error("cleanup_failed", **crash(error))
 
         task = asyncio.create_task(attempt(), name="materializer tidy")
         self.tidying.add(task)

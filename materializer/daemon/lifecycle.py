@@ -23,12 +23,14 @@ from materializer.clock import Clock
 from materializer.daemon.budget import Budget
 from materializer.daemon.connecting import daemon_connections
 from materializer.daemon.coordinator import Coordinator
+from materializer.daemon.expiry import TombstoneExpiry
 from materializer.daemon.host import Host
 from materializer.daemon.metrics import Metrics
 from materializer.daemon.survey import Survey
 from materializer.errors import ConfigError, MaterializerError
 from materializer.feed.feed import Feed
 from materializer.feed.stream import Filter
+from materializer.logs import crash, told
 from materializer.records import DAEMONS, TICKS
 from materializer.records.heartbeats import period_of
 from materializer.settings import Settings
@@ -39,7 +41,7 @@ from materializer.tasks import cancel, first_of
 from materializer.troubles import Troubles
 from storage import default_row_key
 from storage.server.driver import bookkeeping
-from storage.server.faults import is_transient, message_of
+from storage.server.faults import is_transient
 from storage.server.indexes import build_indexes
 from storage.values.keys import RowKey
 
@@ -179,6 +181,9 @@ class Materializer:
             coordinator.catch_up.serve,
             coordinator.reporter.serve,
             Survey(host, coordinator).serve,
+            TombstoneExpiry(
+                host, lambda: {name: each.spec for name, each in coordinator.workers.items()}
+            ).serve,
         )
         for duty in (feed.follow, feed.keep_ticking, *duties):
             self._tasks.append(asyncio.create_task(duty(), name=f"materializer {duty.__qualname__}"))
@@ -211,7 +216,7 @@ class Materializer:
         error = None if task.cancelled() else task.exception()
         if self._failure is None and (error or self._closing is None):
             self._failure = error or RuntimeError(f"{task.get_name()} ended")
-            log.error("task_died", task=task.get_name(), exc_info=self._failure)
+            log.error("task_died", task=task.get_name(), **crash(self._failure))
             self._begin_closing()
 
     def _raise_failure(self) -> None:
@@ -254,7 +259,7 @@ class Materializer:
             await cancel(host.tidying)
             coordinator.reporter.stop_timer()
         if error := TimeoutError("out of time") if handing_over.cancelled() else handing_over.exception():
-            log.warning("hand_over_unfinished", daemon=self.id, error=message_of(error))
+            log.warning("hand_over_unfinished", daemon=self.id, error=told(error))
         log.info("daemon_stopped", daemon=self.id)
 
     async def _hand_over(self, host: Host, coordinator: Coordinator) -> None:

@@ -14,19 +14,15 @@ from materializer.catalog.edition import read_edition
 from materializer.catalog.sources import UNAUTHORIZED, refusal_of
 from materializer.daemon.coordinator import Coordinator
 from materializer.daemon.host import Host
-from materializer.engine.cleanup import drop_old_scratch
 from storage.log import LOGS, collection_uuid, tombstones_of
 from storage.server.driver import bookkeeping, find, list_collections
 
 log = structlog.get_logger()
 
-_SWEEP_EVERY = 3600
-
 
 class Survey:
     def __init__(self, host: Host, coordinator: Coordinator) -> None:
         self._host, self._coordinator, self._db = host, coordinator, host.feed.db
-        self._next_sweep = host.clock.now()
 
     async def serve(self) -> None:
         while True:
@@ -40,9 +36,6 @@ class Survey:
             log.info("server_changed", release=edition.release, compatibility=edition.compatibility)
             self._coordinator.saw_edition(edition)
         await self._ask_refused_databases()
-        if self._host.clock.now() >= self._next_sweep:
-            await drop_old_scratch(self._db)
-            self._next_sweep = self._host.clock.now() + _SWEEP_EVERY
         if edition.server.sharded:
             await self._reopen_moved_targets()
 

@@ -25,10 +25,10 @@ from pymongo.errors import DocumentTooLarge, OperationFailure
 
 from materializer.databases import sibling
 from materializer.feed.snapshots import MANY, Snapshot, collect
+from materializer.logs import told
 from materializer.pipeline.stages import Pipeline, Stage, name_of
 from materializer.tasks import until_quiet
 from storage.server.driver import Database
-from storage.server.faults import message_of
 from storage.values import raw
 from storage.values.raw import Encoded
 
@@ -103,7 +103,7 @@ class SharedReads:
         try:
             found = await collect(snapshot.batches(None, pipeline))
         except (OperationFailure, DocumentTooLarge) as error:
-            log.debug("reading_apart", error=message_of(error))
+            log.debug("reading_apart", error=told(error))
             return
         answers: list[list[Encoded]] = [[] for _ in reads]
         for name, value in chain.from_iterable(map(raw.elements, found)):

@@ -20,13 +20,14 @@ from materializer.feed.settling import Settling
 from materializer.feed.shards import nudge_shards
 from materializer.feed.stream import Filter, Stream
 from materializer.feed.visibility import are_visible
+from materializer.logs import told
 from materializer.records import TICKS
 from materializer.tasks import set_within
 from materializer.troubles import Troubles
 from storage.log import tombstones_of
 from storage.reading.stream import just_before
 from storage.server.driver import Database, bookkeeping
-from storage.server.faults import Fault, fault_of, message_of
+from storage.server.faults import Fault, fault_of
 
 log = structlog.get_logger()
 
@@ -137,7 +138,7 @@ class Feed:
                 try:
                     quiet = await self._peeker.quiet_until(wanted, self.cut)
                 except PyMongoError as error:  # the stream meets the same, and deals with it
-                    log.debug("peek_failed", error=message_of(error))
+                    log.debug("peek_failed", error=told(error))
                 else:
                     self.cut = max(self.cut, quiet) if self._in_force == wanted == self.filter else self.cut
                     self._announce()
@@ -174,7 +175,7 @@ class Feed:
             self._stalls += isinstance(error, NetworkTimeout) and is_answering
             if not self._is_lost and (is_beyond_reach(error) or self._stalls >= _STALLS):
                 self._is_lost = True
-                log.warning("stream_lost", error=message_of(error))
+                log.warning("stream_lost", error=told(error))
             await renew_connection(self.db.client, error)
             raise
 

@@ -18,9 +18,10 @@ from materializer.feed.feed import Feed, is_beyond_reach
 from materializer.feed.peeking import Peeker
 from materializer.feed.settling import SourceSettling
 from materializer.feed.stream import Reply, SourceFilter, Stream
+from materializer.logs import told
 from materializer.tasks import first_of, set_within
 from materializer.troubles import Troubles
-from storage.server.faults import Fault, fault_of, message_of
+from storage.server.faults import Fault, fault_of
 
 log = structlog.get_logger()
 
@@ -66,7 +67,7 @@ class SourceFeed:
             while True:
                 await self._troubles.persist(self.duty, self._follow_until_broken, unless=_is_unauthorized)
         except PyMongoError as error:
-            log.warning("source_refused", database=self.name, error=message_of(error))
+            log.warning("source_refused", database=self.name, error=told(error))
         finally:
             self._troubles.succeeded(self.duty)
 
@@ -78,7 +79,7 @@ class SourceFeed:
             try:
                 quiet = await self._peeker.quiet_until(wanted, self.cut)
             except PyMongoError as error:  # the stream meets the same, and deals with it
-                log.debug("peek_failed", database=self.name, error=message_of(error))
+                log.debug("peek_failed", database=self.name, error=told(error))
                 await set_within(self._moved, 1)
             else:
                 self._move_to(quiet if wanted is self._filter else self.cut)
@@ -91,7 +92,7 @@ class SourceFeed:
             self._feed.reconnects += 1
             if not self._is_lost and is_beyond_reach(error):
                 self._is_lost = True
-                log.warning("stream_lost", database=self.name, error=message_of(error))
+                log.warning("stream_lost", database=self.name, error=told(error))
             await renew_connection(self._db.client, error)
             raise
 

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import structlog
 from pymongo.errors import DocumentTooLarge, OperationFailure
 
+from materializer.logs import told
 from storage.server.driver import Database, Document, aggregate, bookkeeping
-from storage.server.faults import message_of
 from storage.values import raw
 from storage.values.raw import Tagged
 
@@ -26,7 +26,7 @@ async def are_visible(db: Database, inserts: Sequence[Document]) -> bool:
         try:
             counted = await aggregate(bookkeeping(db, collection), pipeline, readConcern=concern)
         except (OperationFailure, DocumentTooLarge) as error:
-            log.debug("visibility_unknown", collection=collection, error=message_of(error))
+            log.debug("visibility_unknown", collection=collection, error=told(error))
             return False
         if counted != [{"found": len(ids)}]:
             return False

@@ -8,6 +8,7 @@ from uuid import uuid4
 
 import structlog
 
+from materializer.logs import crash
 from materializer.views.definition import Definition
 from storage.server.driver import resolved
 
@@ -53,7 +54,7 @@ class Hints:
             async with asyncio.timeout(_PUBLISH_TIMEOUT):
                 await resolved(self.publish(hint))
         except Exception as error:
-            log.warning("publish_failed", view=view.name, error=repr(error))
+            log.warning("publish_failed", view=view.name, **crash(error))
 
 
 def _listed(view: Definition, ids: Callable[[], Iterable[tuple[Any, bool]]] | None) -> dict[str, bool] | None:
@@ -67,6 +68,6 @@ def _listed(view: Definition, ids: Callable[[], Iterable[tuple[Any, bool]]] | No
                 return None
             listed[name] = there or listed.get(name, False)
     except Exception as error:
-        log.warning("row_id_failed", view=view.name, error=repr(error))
+        log.warning("row_id_failed", view=view.name, **crash(error))
         return None
     return listed if len(listed) <= MAX_IDS else None

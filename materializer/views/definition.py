@@ -125,6 +125,7 @@ class Definition(BaseModel):
     timeout: Period | None = None
     max_rows: Annotated[int, Field(gt=0), NOT_A_FLAG] | None = None
     max_tombstones: Count | None = None
+    tombstone_ttl: Period | None = None
     queue: Text | None = None
     together: Text | None = None
     """Views with the same name here commit in one transaction."""

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
+from datetime import UTC, datetime
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -238,6 +239,7 @@ class Numbered:
 
 
 def tombstone(log: Log, key: str | None, number: int) -> Document:
+    when = {"_seq": Int64(number), "_at": datetime.now(UTC)}
     if key is None:
-        return {"_id": f"{log.id}/{number}", **log.form.scope, "_seq": Int64(number)}
-    return {"_id": log.form.id_of_key(key), **log.form.scope, "_key": key, "_seq": Int64(number)}
+        return {"_id": f"{log.id}/{number}", **log.form.scope, **when}
+    return {"_id": log.form.id_of_key(key), **log.form.scope, "_key": key, **when}

@@ -5,7 +5,7 @@ from materializer.local import ReplicaSet, Standalone
 
 
 def results_of(result):
-    return {finding["check"]: finding["result"] for finding in result.json}
+    return {finding["check"]: finding["result"] for finding in result.json if finding["result"] != "role"}
 
 
 async def test_a_sound_server_with_a_daemon_passes_every_check(cli, harness):

@@ -1,6 +1,6 @@
 """What `doctor` checks. Nothing here writes."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 from uuid import uuid4
@@ -10,27 +10,29 @@ from pymongo.errors import OperationFailure
 
 from materializer.catalog.edition import read_edition
 from materializer.catalog.majority import majority_fault
-from materializer.catalog.server import connection_fault
+from materializer.catalog.members import member_fault
+from materializer.catalog.server import Server, connection_fault
 from materializer.catalog.uri import reduced
 from materializer.cli.output import counted, spelt
+from materializer.client.present import present
+from materializer.client.reports import unknown
+from materializer.client.roles import Privilege, lacking, of_daemon, of_reader, role_document
 from materializer.daemon.connecting import daemon_connections
+from materializer.deploy.declared import read_declared, valid_views
 from materializer.errors import ConfigError
 from materializer.records import VIEWS
 from materializer.records.heartbeats import members
 from materializer.settings import Settings
+from materializer.views.definition import Definition
 from materializer.web import check_addresses
 from storage.server.driver import Database
-from storage.server.faults import ATLAS_ERROR, message_of
+from storage.server.faults import ATLAS_ERROR, is_forbidden, message_of
 
-_NEEDED_ACTIONS = {
-    *("find", "insert", "update", "remove", "changeStream", "listCollections", "listIndexes"),
-    *("createCollection", "dropCollection", "createIndex", "dropIndex"),
-}
 _ATLAS_DOMAINS = (".mongodb.net", ".mongodbgov.net")
 _DEFAULT_WINDOW = 300
 _SHORT_OPLOG = 3600
 
-Result = Literal["ok", "warning", "unknown", "failed"]
+Result = Literal["ok", "warning", "unknown", "failed", "role"]
 Verdict = tuple[Result, str, str]
 
 
@@ -42,12 +44,16 @@ class Finding:
     next_step: str
 
 
-async def examine(settings: Settings) -> list[Finding]:
+async def examine(settings: Settings, files: Sequence[Definition], reader_of: str | None) -> list[Finding]:
     check_addresses(settings)
     ignored = reduced(settings.uri).ignored
     try:
         async with daemon_connections(settings) as connections:
             findings = [await _finding(connections.steps, name, *check) for name, check in _CHECKS.items()]
+            if settings.build_read_preference:
+                member = connections.steps.with_options(read_preference=settings.build_reads)
+                findings.append(await _finding(member, "build member", _build_member, None))
+            findings += await _least_roles(connections.steps, files, reader_of)
     except ConfigError as error:
         findings = [Finding("server", "failed", error.cause, error.next_step)]
     if ignored:
@@ -120,17 +126,60 @@ async def _roles(db: Database) -> Verdict:
             return "failed", "The server requires a login.", "Put a user and a password in the URI."
         return "ok", "The server has no access control.", ""
     user = login["authenticatedUsers"][0]
-    whole = [{"db": db.name, "collection": ""}, {"db": "", "collection": ""}, {"anyResource": True}]
-    granted = [each["actions"] for each in login["authenticatedUserPrivileges"] if each["resource"] in whole]
-    if missing := sorted(_NEEDED_ACTIONS.difference(*granted)):
-        role = {"role": "readWrite", "db": db.name}
+    granted = login["authenticatedUserPrivileges"]
+    may_list = not any(lacking([Privilege(db.name, VIEWS, ["find"])], granted))
+    needed = of_daemon(db.name, await _declared(db) if may_list else [], sharded=await _is_sharded(db))
+    if missing := list(lacking(needed, granted)):
+        roles = [
+            {"role": "readWrite" if each.database == db.name else "read", "db": each.database}
+            for each in missing
+            if each.database and not each.collection
+        ]
         grant = (
-            f"db.getSiblingDB({spelt(user['db'])}).grantRolesToUser({spelt(user['user'])}, [{spelt(role)}])"
+            f"db.getSiblingDB({spelt(user['db'])}).grantRolesToUser({spelt(user['user'])}, {spelt(roles)})"
         )
-        on_atlas = f"For a daemon, give it readWrite on {db.name!r} under Database Access in Atlas."
+        on_atlas = "For a daemon, give it these under Database Access in Atlas."
         advice = on_atlas if await _is_atlas(db) else f"For a daemon, run {grant}"
-        return "failed", f"The user {user['user']!r} lacks {', '.join(missing)}.", advice
-    return "ok", f"The user {user['user']!r} can read and write {db.name!r}.", ""
+        advice = advice if len(roles) == len(missing) else "For a daemon, give it the role that follows."
+        return "failed", f"The user {user['user']!r} lacks {'; '.join(map(str, missing))}.", advice
+    return "ok", f"The user {user['user']!r} has all that the declared views need.", ""
+
+
+async def _declared(db: Database) -> list[Definition]:
+    return list(valid_views((await read_declared(db)).values()))
+
+
+async def _is_sharded(db: Database) -> bool:
+    return Server.of(await db.command("hello")).sharded
+
+
+async def _least_roles(db: Database, files: Sequence[Definition], reader_of: str | None) -> list[Finding]:
+    """The commands that make the least roles, for the declared views and those of some files."""
+    try:
+        views = {view.name: view for view in [*await _declared(db), *files]}
+    except OperationFailure as error:  # the check of the privileges reports it
+        if not is_forbidden(error):
+            raise
+        views = {view.name: view for view in files}
+    if reader_of is not None and reader_of not in views:
+        raise unknown(reader_of)
+    daemon = of_daemon(db.name, views.values(), sharded=await _is_sharded(db))
+    found = [_role("daemon role", "The least role for the daemon:", f"materializer_{db.name}", daemon)]
+    if view := views.get(reader_of or min(views, default="")):
+        detail = f"The least role for a reader of {view.name!r}, with queries or `changes`:"
+        found.append(_role("reader role", detail, f"reader_{db.name}_{view.name}", of_reader(db.name, view)))
+    return found
+
+
+def _role(check: str, detail: str, name: str, privileges: Sequence[Privilege]) -> Finding:
+    command = f'db.getSiblingDB("admin").createRole({spelt(role_document(name, privileges))})'
+    return Finding(check, "role", detail, command)
+
+
+async def _build_member(db: Database) -> Verdict:
+    if fault := await member_fault(db, (await present(db))[0]):
+        return "failed", fault.cause, "Check the tags against rs.conf(), and the members' lag in rs.status()."
+    return "ok", "A member that fits `build_read_preference` is up to date.", ""
 
 
 async def _reads(db: Database) -> Verdict:

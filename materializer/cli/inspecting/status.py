@@ -8,9 +8,10 @@ from typer import Argument, Exit, Option
 from materializer.cli.connection import with_views
 from materializer.cli.delivering.consumers import show_consumers
 from materializer.cli.options import Config, DatabaseName, Json, Uri, duration
-from materializer.cli.output import complain, counted, say, show_json, show_table, spelt, styled
+from materializer.cli.output import complain, counted, say, show_json, show_table, size, spelt, styled
 from materializer.cli.progress import phase_of
 from materializer.client import Views
+from materializer.client.disk import disk_bytes
 from materializer.client.reports import read_reports
 from materializer.views.status import Status
 from storage.server.driver import Database
@@ -35,21 +36,24 @@ def status(
     database: DatabaseName = None,
     config: Config = None,
 ) -> None:
-    """Show each view's state, strategy, lag, rows and error."""
+    """Show each view's state, strategy, lag, rows, size on disk and error."""
 
-    async def read(views: Views, db: Database) -> tuple[list[Status], list[str]]:
-        if name is None:
-            return await views.list(), []
-        view = await views.status(name)
-        return [view], await _on_plain_inputs(db, view)
+    async def read(views: Views, db: Database) -> tuple[list[Status], dict[str, int], list[str]]:
+        found = await views.list() if name is None else [await views.status(name)]
+        return (
+            found,
+            await disk_bytes(db, found),
+            [] if name is None else await _on_plain_inputs(db, found[0]),
+        )
 
-    statuses, notes = with_views(uri, database, config, read)
+    statuses, on_disk, notes = with_views(uri, database, config, read)
     if json:
-        show_json([each.as_dict() for each in statuses] if name is None else statuses[0].as_dict())
+        documents = [{**each.as_dict(), "disk_bytes": on_disk.get(each.name)} for each in statuses]
+        show_json(documents if name is None else documents[0])
     elif name is None:
-        _show_all(statuses)
+        _show_all(statuses, on_disk)
     else:
-        _show_one(statuses[0])
+        _show_one(statuses[0], on_disk.get(name))
         for note in notes:
             say(note)
     if not json:
@@ -58,14 +62,22 @@ def status(
         _check(statuses, _MAX_LAG if max_lag is None else max_lag)
 
 
-def _show_all(statuses: list[Status]) -> None:
+def _show_all(statuses: list[Status], on_disk: dict[str, int]) -> None:
     if not statuses:
         say("This database has no views. Declare one with `materializer apply FILE`.")
         return
     rows = [
-        (each.name, state_of(each), each.strategy or "-", _lag(each), f"{each.rows:,}") for each in statuses
+        (
+            each.name,
+            state_of(each),
+            each.strategy or "-",
+            _lag(each),
+            f"{each.rows:,}",
+            size(on_disk.get(each.name)),
+        )
+        for each in statuses
     ]
-    show_table(("VIEW", "STATE", "STRATEGY", "LAG", "ROWS"), rows)
+    show_table(("VIEW", "STATE", "STRATEGY", "LAG", "ROWS", "ON DISK"), rows)
     for each in statuses:
         if each.error:
             say(styled(f"{each.name}: ", "red"), each.error)
@@ -84,7 +96,7 @@ def _show_all(statuses: list[Status]) -> None:
         say("No live daemon holds an unserved view. Start one for its queue with `materializer run`.")
 
 
-def _show_one(view: Status) -> None:
+def _show_one(view: Status, on_disk: int | None) -> None:
     facts: dict[str, str | Text | None] = {
         "view": view.name,
         "state": state_of(view),
@@ -98,6 +110,8 @@ def _show_one(view: Status) -> None:
         "late": f"{view.late:,}" if view.late else None,
         "partly expired": _dates(view),
         "tables": f"{view.table_bytes:,} bytes" if view.table_bytes else None,
+        "on disk": None if on_disk is None else size(on_disk),
+        "source database": view.source_database,
         "target": view.target,
         "partition": None if view.partition is None else spelt(view.partition),
         "form": view.form,

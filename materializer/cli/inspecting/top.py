@@ -8,8 +8,11 @@ from typer import Option
 from materializer.cli.connection import with_views
 from materializer.cli.inspecting.status import state_of
 from materializer.cli.options import Config, DatabaseName, Json, Uri
-from materializer.cli.output import say, show_json, show_table
+from materializer.cli.output import say, show_json, show_table, size
+from materializer.client import Views
+from materializer.client.disk import disk_bytes
 from materializer.views.status import Status
+from storage.server.driver import Database
 
 
 def top(
@@ -20,18 +23,22 @@ def top(
     config: Config = None,
 ) -> None:
     """Rank views by the time that they have spent on the server in about the last minute."""
-    statuses = with_views(uri, database, config, lambda views, _: views.list())
-    ranked = sorted(statuses, key=lambda status: -status.load)[:limit]
+
+    async def read(views: Views, db: Database) -> tuple[list[Status], dict[str, int]]:
+        first = sorted(await views.list(), key=lambda status: -status.load)[:limit]
+        return first, await disk_bytes(db, first)
+
+    ranked, on_disk = with_views(uri, database, config, read)
     if json:
-        show_json([status.as_dict() for status in ranked])
+        show_json([{**status.as_dict(), "disk_bytes": on_disk.get(status.name)} for status in ranked])
     elif ranked:
-        headings = ("VIEW", "STATE", "LOAD", "SERVER TIME", "DOCUMENTS", "TABLE BYTES", "COSTLIEST NODE")
-        show_table(headings, map(_row, ranked))
+        headings = ("VIEW", "STATE", "LOAD", "SERVER TIME", "DOCUMENTS", "ON DISK", "COSTLIEST NODE")
+        show_table(headings, (_row(status, on_disk.get(status.name)) for status in ranked))
     else:
         say("This database has no views. Declare one with `materializer apply FILE`.")
 
 
-def _row(status: Status) -> tuple[str | Text, ...]:
+def _row(status: Status, on_disk: int | None) -> tuple[str | Text, ...]:
     numbered = enumerate(status.nodes, 1)
     number, costliest = max(numbered, key=lambda each: each[1]["server_seconds"], default=(0, None))
     return (
@@ -40,6 +47,6 @@ def _row(status: Status) -> tuple[str | Text, ...]:
         f"{status.load:.1%}",
         f"{sum(node['server_seconds'] for node in status.nodes):,.1f} s",
         f"{sum(node['documents'] for node in status.nodes):,}",
-        f"{status.table_bytes:,}",
+        size(on_disk),
         f"{number}. {costliest['title']}" if costliest else "-",
     )

@@ -7,9 +7,10 @@ from bson import json_util
 from pymongo.errors import OperationFailure
 from typer import Exit
 
+from materializer.cli.choosing import All, SomeNames, check_choice, chosen
 from materializer.cli.connection import with_views
-from materializer.cli.options import Config, DatabaseName, Json, Names, Partition, Timeout, Uri
-from materializer.cli.output import counted, say, show_json, spelt, styled
+from materializer.cli.options import Config, DatabaseName, Json, Partition, Timeout, Uri
+from materializer.cli.output import complain, counted, say, show_json, spelt, styled
 from materializer.client import Verification, Views
 from materializer.errors import ViewError
 from storage.server.driver import Database, Document
@@ -19,7 +20,8 @@ _LONGEST_EXAMPLE = 500
 
 
 def verify(
-    names: Names,
+    names: SomeNames = None,
+    every: All = False,
     timeout: Timeout = 60,
     partition: Partition = None,
     json: Json = False,
@@ -30,12 +32,22 @@ def verify(
     """Compare views' rows with their pipelines' results at the same cluster time.
 
     It exits 1 on a difference. `--timeout` limits the wait for each view to be current, not the comparison.
+    With `--all`, a view that cannot be verified is reported, and the others still are.
     """
+    check_choice(names, every=every)
+    faults = []
 
     async def work(views: Views, _: Database) -> list[Verification]:
         results = []
-        for name in names:
-            results.append(await _verified(views, name, timeout, partition))
+        for name in await chosen(views, names):
+            try:
+                results.append(await _verified(views, name, timeout, partition))
+            except (ViewError, TimeoutError) as error:
+                if not every:
+                    raise
+                faults.append(error)
+                complain(str(error))
+                continue
             if not json:
                 _show(results[-1])
         return results
@@ -43,7 +55,7 @@ def verify(
     results = with_views(uri, database, config, work)
     if json:
         show_json([{**asdict(result), "ok": result.ok} for result in results])
-    if not all(results):
+    if faults or not all(results):
         raise Exit(1)
 
 

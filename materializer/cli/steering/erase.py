@@ -1,10 +1,10 @@
 """`materializer erase`."""
 
-import sys
 from typing import Annotated
 
-from typer import BadParameter, Exit, Option
+from typer import Option
 
+from materializer.cli.confirming import Yes, confirm
 from materializer.cli.connection import with_views
 from materializer.cli.options import Config, DatabaseName, Name, Timeout, Uri
 from materializer.cli.output import counted, say
@@ -17,7 +17,7 @@ def erase(
         str,
         Option("--where", metavar="FILTER", help="A query on the rows' fields, such as '{user: 42}'."),
     ],
-    yes: Annotated[bool, Option("--yes", help="Do not ask.")] = False,
+    yes: Yes = False,
     timeout: Timeout = None,
     uri: Uri = None,
     database: DatabaseName = None,
@@ -34,7 +34,7 @@ def erase(
     say(f"The filter matches {counted(found.erased, 'frozen row')} of {name}.")
     if found.erased:
         if not yes:
-            _ask()
+            confirm("They cannot be computed again. Erase them?", "Nothing was erased.")
         found = run(dry_run=False)
         say(f"Erased {counted(found.erased, 'row')}.")
     if found.not_frozen:
@@ -42,14 +42,3 @@ def erase(
             f"It also matches {counted(found.not_frozen, 'row')} not yet frozen, which erase leaves. "
             "Delete their documents from the source."
         )
-
-
-def _ask() -> None:
-    if not sys.stdin.isatty():
-        raise BadParameter(
-            "there is no terminal to ask on, so pass it. Nothing was erased.", param_hint="--yes"
-        )
-    say("They cannot be computed again. Erase them? [y/N]")
-    if sys.stdin.readline().strip().lower() not in ("y", "yes"):
-        say("Nothing was erased.")
-        raise Exit(1)

@@ -1,13 +1,18 @@
 """`materializer wait`."""
 
+from materializer.cli.choosing import All, SomeNames, check_choice, chosen
 from materializer.cli.connection import with_views
-from materializer.cli.options import Config, DatabaseName, Json, Names, Timeout, Uri
+from materializer.cli.options import Config, DatabaseName, Json, Timeout, Uri
 from materializer.cli.output import show_json
 from materializer.cli.progress import say_current, wait_for
+from materializer.client import Views
+from materializer.views.status import Status
+from storage.server.driver import Database
 
 
 def wait(
-    names: Names,
+    names: SomeNames = None,
+    every: All = False,
     timeout: Timeout = None,
     json: Json = False,
     uri: Uri = None,
@@ -19,7 +24,12 @@ def wait(
     It waits through builds and for a daemon to appear, and fails for a view that is unknown, errored,
     paused or in a cycle.
     """
-    statuses = with_views(uri, database, config, lambda views, _: wait_for(views, names, timeout))
+    check_choice(names, every=every)
+
+    async def work(views: Views, _: Database) -> list[Status]:
+        return await wait_for(views, await chosen(views, names), timeout)
+
+    statuses = with_views(uri, database, config, work)
     if json:
         show_json([status.as_dict() for status in statuses])
         return

@@ -15,8 +15,8 @@ from materializer.feed.cuts import Cut
 from materializer.feed.feed import is_beyond_reach
 from materializer.feed.replay import replay
 from materializer.feed.stream import SourceFilter
+from materializer.logs import told
 from materializer.tasks import cancel
-from storage.server.faults import message_of
 
 log = structlog.get_logger()
 
@@ -69,7 +69,7 @@ class CatchUp:
             try:
                 await self._replay(database, some)
             except PyMongoError as error:
-                log.warning("replay_failed", error=message_of(error))
+                log.warning("replay_failed", error=told(error))
                 for request in some:
                     _fail(request, error)
         for request in requests:

@@ -17,10 +17,10 @@ from materializer.daemon.worker.status import ViewStatus
 from materializer.databases import sibling, unqualified
 from materializer.feed.cuts import Cut
 from materializer.feed.touched import Touched
+from materializer.logs import told
 from materializer.records.table_names import owner_of_table, owner_of_view
 from materializer.tasks import together
 from storage.server.driver import RAW, Database, Document, bookkeeping
-from storage.server.faults import message_of
 from storage.values import raw
 from storage.values.raw import Key, Tagged, Wrapped
 
@@ -175,7 +175,7 @@ class Router:
                 else:
                     first, second = [], await read(cut.time)
             except PyMongoError as error:  # each partition's view then finds out for itself
-                log.warning("routing_failed", collection=collection, error=message_of(error))
+                log.warning("routing_failed", collection=collection, error=told(error))
                 return None
             for document in first + second:
                 seen.add(packed := raw.wrap(document[b"_id"]))

@@ -72,7 +72,9 @@ class Announcer:
     def errored(self, error: Exception) -> None:
         failure = as_view_error(self._name, error)
         if str(failure) != str(self._status.error):
-            log.error("view_errored", view=self._name, code=failure.code, error=str(failure))
+            log.error(
+                "view_errored", view=self._name, code=failure.code, next_step="See `materializer status`."
+            )
         self._host.metrics.failures.labels(self._name, failure.code).inc()
         self._host.troubles.succeeded("run", self._name)  # the status tells of it from now on
         self._status.error = failure

@@ -5,6 +5,7 @@ from pymongo.errors import DuplicateKeyError
 
 from materializer.engine import BadData
 from materializer.errors import ViewError
+from materializer.logs import crash
 from storage import StorageError
 from storage.server.faults import (
     ATLAS_ERROR,
@@ -52,7 +53,9 @@ def as_view_error(view: str, error: Exception) -> ViewError:
         )
     if fault is Fault.UNAUTHORIZED:
         return ViewError(
-            f"The daemon is {message}.", "Give its user the readWrite role.", code="unauthorized"
+            f"The daemon is {message}.",
+            "`materializer doctor` prints the role that it needs.",
+            code="unauthorized",
         )
     if isinstance(error, StorageError):
         return ViewError(str(error), code="target_unsuitable")
@@ -69,7 +72,7 @@ def as_view_error(view: str, error: Exception) -> ViewError:
     if isinstance(error, OSError):
         next_step = "Make room in the daemon's temporary directory, or point TMPDIR elsewhere."
         return ViewError(f"A large change could not be held on disk: {error}.", next_step, code="no_space")
-    log.error("run_crashed", view=view, exc_info=error)
+    log.error("run_crashed", view=view, **crash(error))
     return ViewError(f"The daemon failed: {error!r}.", "Report this, with its log.", code="internal_error")
 
 

@@ -28,8 +28,8 @@ from materializer.daemon.worker.stepper import Stepper, Task
 from materializer.daemon.worker.turn_taking import TurnTaker
 from materializer.engine import Engine
 from materializer.feed.cuts import Cut
+from materializer.logs import told
 from materializer.records.leases import Lease
-from storage.server.faults import message_of
 from storage.values.raw import Wrapped
 
 log = structlog.get_logger()
@@ -254,7 +254,7 @@ class ViewMaintainer:
             self._seat.has_failed = True
             agenda.schedule.failed(now, took)
             return Event.ERRORED
-        log.info("run_gave_way", view=self._spec.name, error=message_of(error) or type(error).__name__)
+        log.info("run_gave_way", view=self._spec.name, error=told(error))
         if remedy.rebuild:
             self.inbox.backlog.demand_rebuild(remedy.rebuild)
         if remedy.pause is not None:

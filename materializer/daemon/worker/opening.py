@@ -57,10 +57,9 @@ async def open_view(
     await _open(target, record)
     await _keep_history(host, keeper, target, lease, seat)
     await target.look_for_clashes()
-    if record.get("order", []) != target.order:
-        await bookkeeping(host.db, TARGETS).update_one(
-            {"_id": placement.id}, {"$set": {"order": target.order}}
-        )
+    if (record.get("order", []), record.get("tombstone_ttl")) != (target.order, view.tombstone_ttl):
+        change = {"$set": {"order": target.order, "tombstone_ttl": view.tombstone_ttl}}
+        await bookkeeping(host.db, TARGETS).update_one({"_id": placement.id}, change)
     fingerprint = Fingerprint.of(spec, plan, placement)
     engine = Engine(
         lease,

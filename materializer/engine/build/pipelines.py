@@ -9,6 +9,7 @@ from pymongo.errors import ExecutionTimeout, OperationFailure
 from materializer.engine.context import StepContext
 from materializer.engine.transactions import Transactions
 from materializer.feed.snapshots import read_concern
+from materializer.logs import told
 from materializer.operators.base.node import Edge
 from materializer.operators.base.queries import Query
 from materializer.operators.base.tables import SIMPLE
@@ -16,7 +17,7 @@ from materializer.pipeline.stages import Pipeline, Stage, collections_in
 from materializer.plan import Plan
 from materializer.targets.filling.stages import naming
 from storage.server.driver import Document
-from storage.server.faults import Fault, fault_of, is_transient, message_of
+from storage.server.faults import Fault, fault_of, is_transient
 
 
 def entry_stages(plan: Plan, edge: Edge) -> Pipeline:
@@ -88,7 +89,7 @@ def took_too_long(error: OperationFailure) -> bool:
 
 
 def reason_in(error: OperationFailure) -> str:
-    """Why work is left to steps. An outage is raised instead, to be tried again after a pause."""
+    """Why work is left to steps, for the log. An outage is raised instead, to be tried again later."""
     if is_transient(error) and not took_too_long(error):
         raise error
-    return message_of(error)
+    return told(error)

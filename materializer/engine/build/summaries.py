@@ -15,12 +15,13 @@ from materializer.engine.build.pipelines import append
 from materializer.engine.context import StepContext
 from materializer.engine.tables import create_indexes
 from materializer.engine.transactions import Transactions
+from materializer.logs import told
 from materializer.operators.base.operator import Summary
 from materializer.operators.base.queries import Query
 from materializer.pipeline.stages import Stage
 from materializer.tasks import ahead
 from storage.server.driver import bookkeeping
-from storage.server.faults import is_refusal, message_of
+from storage.server.faults import is_refusal
 from storage.values import raw
 
 log = structlog.get_logger()
@@ -71,7 +72,7 @@ class SummaryFiller:
         except OperationFailure as error:
             if not is_refusal(error):
                 raise
-            log.debug("adding_up_in_python", view=self.partials.lease.view, error=message_of(error))
+            log.debug("adding_up_in_python", view=self.partials.lease.view, error=told(error))
             await self.partials.create(table.name)
             await self._through_python(entries, size, name)
             await create_indexes(self.context.tables.db, name, table)

@@ -147,9 +147,8 @@ class Skips:
         }
         entry |= {_UNTRACED: is_untraced, "partitions": prefixes or [], "stops": stops}
         self._put(number, raw.inner(raw.tagged(entry)), (await self.context.get(FAILURES, [id_])).get(id_))
-        of_partition = {} if failure.partition is None else {"partition": str(failure.partition)}
         event = "partition_stopped" if stops else "skipped"
-        log.warning(event, view=view.name, what=failure.subject, cause=failure.cause, **of_partition)
+        log.warning(event, view=view.name, kind=failure.kind, next_step="See `materializer failures`.")
 
     def check(self, *, is_whole: bool) -> None:
         """While keys are dirty, as many as the limit may be entries of what has since been mended."""
