@@ -210,10 +210,9 @@ class Views:
         patience = Patience(self._db, timeout)
 
         async def attempt() -> Verification:
+            member = await self._member(timeout)
             report, as_of, stored_at = await self._whole_result(name, partition, patience)
-            return await Chain(await self._member(timeout), self._plan, as_of, stored_at).verify(
-                report, partition
-            )
+            return await Chain(member, self._plan, as_of, stored_at).verify(report, partition)
 
         policy = {"stop": stop_after_attempt(_VERIFY_TRIES), "sleep": partial(pause, self._db)}
         return await retried(attempt, lambda error: isinstance(error, InputUnsettled), **policy)

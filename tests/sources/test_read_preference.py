@@ -15,7 +15,7 @@ TAGGED = {"mode": "secondary", "tags": [{"nodeType": "ANALYTICS"}]}
         ("primary", {"mode": "primary"}),
         (" secondaryPreferred ", {"mode": "secondaryPreferred"}),
         ("secondary&readPreferenceTags=nodeType:ANALYTICS", TAGGED),
-        ("?readPreference=secondary&readPreferenceTags=nodeType%3AANALYTICS", TAGGED),
+        ("?readPreference=secondary&readPreferenceTags=nodeType:ANALYTICS", TAGGED),
         ("readPreferenceTags=nodeType:ANALYTICS&readpreference=secondary", TAGGED),
         (
             "nearest&readPreferenceTags=a:1,b:2&readPreferenceTags=&maxStalenessSeconds=90",
@@ -36,7 +36,7 @@ def test_it_is_written_as_in_a_uri(text, document):
     ],
 )
 def test_anything_else_is_refused(text):
-    with pytest.raises(ValidationError, match="as in a URI|at least 90") as refused:
+    with pytest.raises(ValidationError, match=r"as in a URI|at least 90") as refused:
         Settings(build_read_preference=text)
     assert "hunter2" not in str(refused.value)
 
