@@ -14,6 +14,7 @@ from pymongo import AsyncMongoClient
 from benchmarks import (
     bad_data,
     builds,
+    estimates,
     fleet,
     freshness,
     large_build,
@@ -23,6 +24,7 @@ from benchmarks import (
     report,
     rig,
     rounds,
+    sources,
     streams,
     tenants,
     workloads,
@@ -41,6 +43,8 @@ PARTS = [
     "tenants",
     "streams",
     "rounds",
+    "sources",
+    "estimates",
     "large_build",
 ]
 QUICK = {
@@ -66,6 +70,7 @@ async def measure(
     at_the_smallest = {"overhead": overhead.measure}
     at_the_largest = {
         "builds": partial(builds.measure, names=names),
+        "estimates": partial(estimates.measure, names=names),
         "load": load.measure,
         "bad_data": bad_data.measure,
         "memory": memory.measure,
@@ -75,6 +80,7 @@ async def measure(
         "tenants": tenants.measure,
         "streams": streams.measure,
         "rounds": rounds.measure,
+        "sources": sources.measure,
     }
     async with AsyncMongoClient(uri, w="majority") as client:
         for name in (name for name in with_own_data if name in parts):

@@ -13,8 +13,9 @@ def tables(results: Document) -> str:
         "builds": _builds,
         "large_build": _large_build,
         "rounds": _rounds,
+        "estimates": _estimates,
         **dict.fromkeys(("overhead", "bad_data", "memory"), _by_size),
-        **dict.fromkeys(("fleet", "tenants", "streams"), _plain),
+        **dict.fromkeys(("fleet", "tenants", "streams", "sources"), _plain),
     }
     return "\n\n".join(f"## {name}\n\n{parts[name](results[name])}" for name in parts if name in results)
 
@@ -106,6 +107,14 @@ def _builds(by_size: Document) -> str:
         if "paging_s" in w
     ]
     return "\n\n".join(_table(rows) for rows in (builds, reading) if rows)
+
+
+def _estimates(by_size: Document) -> str:
+    return _table(
+        {"orders": int(size), "workload": name, **figures}
+        for size, workloads in by_size.items()
+        for name, figures in workloads.items()
+    )
 
 
 def _large_build(runs: Document) -> str:

@@ -49,6 +49,7 @@ class Views:
     explain = _blocking(client.Views.explain)
     verify = _blocking(client.Views.verify)
     preview = _blocking(client.Views.preview)
+    estimate = _blocking(client.Views.estimate)
     filter = _blocking(client.Views.filter)
     pause = _blocking(client.Views.pause)
     resume = _blocking(client.Views.resume)

@@ -1,5 +1,6 @@
 """Comparing a view's stored rows with what a definition gives now, without waiting for a daemon."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -14,6 +15,7 @@ from materializer.records import LEASES
 from materializer.views.definition import Definition
 from storage.server.driver import Database, Document, bookkeeping, resolved
 from storage.server.faults import Fault, fault_of
+from storage.values.raw import Encoded
 
 
 async def compare_now(
@@ -24,8 +26,9 @@ async def compare_now(
     now: Timestamp,
     partition: Any = None,
     selection: Selection | None = None,
+    on_row: Callable[[Encoded], None] = lambda _: None,
 ) -> Comparison:
-    comparing = partial(compare, db, view, plan, record, now, now, selection=selection)
+    comparing = partial(compare, db, view, plan, record, now, now, selection=selection, on_row=on_row)
     try:
         return await comparing(chosen=Partitions(partition))
     except OperationFailure as error:

@@ -135,10 +135,11 @@ async def compare(
     chosen: Partitions = _ALL,
     overlay: Overlay = NO_OVERLAY,
     selection: Selection | None = None,
+    on_row: Callable[[Encoded], None] = lambda _: None,
 ) -> Comparison:
     """Compare the rows as of `stored_at` with the pipeline's result at `as_of`.
 
-    Memory holds only a digest of each stored row, and the rows that differ.
+    Memory holds only a digest of each stored row, and the rows that differ. `on_row` gets the pipeline's.
     """
     floors = floors_under(record or {}, view.freeze, as_of)
     horizon = Horizon.at(as_of, view.freeze, floors, plan.zone)
@@ -166,7 +167,9 @@ async def compare(
     def matched(reference: Reference) -> Awaitable[tuple[int, list[Encoded], Counter[bytes]]]:
         rows = _expected(sources, reference, chosen)
         return _matched(
-            (row async for row in rows if takes_all or is_compared(row, is_stored=False)), stored_digests
+            (row async for row in rows if takes_all or is_compared(row, is_stored=False)),
+            stored_digests,
+            on_row,
         )
 
     async with sources_at(db, plan, as_of) as sources:
@@ -207,12 +210,13 @@ async def compare(
 
 
 async def _matched(
-    expected: AsyncIterator[Encoded], stored: Counter[bytes]
+    expected: AsyncIterator[Encoded], stored: Counter[bytes], on_row: Callable[[Encoded], None]
 ) -> tuple[int, list[Encoded], Counter[bytes]]:
     """Give the number of expected rows, those that are not stored, and the digests that are left over."""
     total, unmatched, left = 0, [], stored.copy()
     async for row in expected:
         total += 1
+        on_row(row)
         if left[found := digest(row)]:
             left[found] -= 1
         else:

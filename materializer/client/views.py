@@ -17,6 +17,7 @@ from materializer.catalog.server import Server, check_syntax
 from materializer.client import administration, erasing
 from materializer.client.chain import Chain
 from materializer.client.declaring import as_stored, replacement_by
+from materializer.client.estimating import Estimate, RowSampler, estimate
 from materializer.client.explain import Explanation, explain
 from materializer.client.failures import read_failures
 from materializer.client.lookback import refuse_lossy_edit, refuse_lossy_rebuild
@@ -242,7 +243,18 @@ class Views:
     async def preview(self, definition: Mapping[str, Any]) -> Verification:
         """Tell what declaring the view would do: it would add the `missing` rows and remove the `extra`."""
         view, plan, _ = await self._plan(as_stored(self._db, definition))
-        member = await self._member(_MEMBER_PATIENCE)
+        return await self._preview(await self._member(_MEMBER_PATIENCE), view, plan, RowSampler())
+
+    @unbound_read
+    async def estimate(self, definition: Mapping[str, Any]) -> Estimate:
+        """As `preview`, with estimates from a sample of the bytes that the view would store and log."""
+        view, plan, _ = await self._plan(as_stored(self._db, definition))
+        member, rows = await self._member(_MEMBER_PATIENCE), RowSampler()
+        return await estimate(member, view, plan, rows, await self._preview(member, view, plan, rows))
+
+    async def _preview(
+        self, member: Database, view: Definition, plan: Plan, rows: RowSampler
+    ) -> Verification:
         found, now = await snapshot_of(self._db, TARGETS, {"_id": log_id(view.target, view.partition)})
         field = view.partition_by or view.partition_field or self._partition_field
         unowned = {
@@ -252,7 +264,8 @@ class Views:
             "partition_field": field,
             "partition_by": view.partition_by,
         }
-        return (await compare_now(member, view, plan, next(iter(found), unowned), now)).verification
+        record = next(iter(found), unowned)
+        return (await compare_now(member, view, plan, record, now, on_row=rows.add)).verification
 
     @unbound_read
     async def filter(self, name: str) -> Document:

@@ -8,6 +8,7 @@ from typing import Literal
 from pymongo.errors import OperationFailure
 
 from materializer.client import Explanation, Verification, Views
+from materializer.client.estimating import Estimate
 from materializer.client.missing import missing_collections
 from materializer.deploy.declared import readers_of, valid_views
 from materializer.deploy.differences import diff, is_same
@@ -33,6 +34,7 @@ class Change:
     missing: dict[str, str] = field(default_factory=dict)
     """The collections that it names and that do not exist, each with its sentence."""
     rows: Verification | None = None
+    estimate: Estimate | None = None
     taken_over: int = 0
     """How many documents that no view wrote become frozen rows."""
     migrates: bool = False
@@ -97,12 +99,13 @@ async def changes_of(
 
 
 async def count_rows(views: Views, changes: Sequence[Change]) -> None:
-    """Run the pipelines of views that the files have, and compare with the stored rows."""
+    """Run the pipelines of views that the files have, compare with the stored rows, and estimate sizes."""
     edited = (change.file.definition for change in changes if change.file and change.action != "keep")
     changing = {view.target for view in valid_views(edited)}
     for change in changes:
         if change.file and change.explanation:
-            change.rows = await _preview(views, change.file)
+            change.estimate = await _estimate(views, change.file)
+            change.rows = change.estimate.changes
             if change.rows.skipped:
                 change.input_notes.append(
                     "The counts leave out what `materializer failures` lists, and stopped partitions."
@@ -113,9 +116,9 @@ async def count_rows(views: Views, changes: Sequence[Change]) -> None:
             ]
 
 
-async def _preview(views: Views, file: ViewFile) -> Verification:
+async def _estimate(views: Views, file: ViewFile) -> Estimate:
     try:
-        return await views.preview(file.definition)
+        return await views.estimate(file.definition)
     except OperationFailure as error:
         if fault_of(error) is not Fault.OF_THE_VIEW:
             raise

@@ -93,8 +93,10 @@ class ComposedOracle:
     async def _rows(self, view, at, views):
         if not _reads_any(view, views):
             return await aggregate_raw(self.db, view, at)
-        for name in sorted(_reads(view)):
-            await self._put(name, await self._documents_of(name, at, views, view))
+        # All are computed first, since an input may read a collection of the same name in another database.
+        inputs = {name: await self._documents_of(name, at, views, view) for name in sorted(_reads(view))}
+        for name, documents in inputs.items():
+            await self._put(name, documents)
         return await _without_bookkeeping(self.db, view, await _run(self._scratch, _with_clock(view, at)))
 
     async def _documents_of(self, collection, at, views, reader):

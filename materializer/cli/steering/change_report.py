@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 
-from materializer.cli.output import counted, say, show_json, show_table, styled
+from materializer.cli.output import counted, say, show_json, show_table, size, styled
 from materializer.deploy.changes import Change
 from storage.server.driver import Document
 
 _DIFF_STYLES = {"+": "green", "-": "red", "@": "cyan"}
 _COUNTS = ("add", "change", "remove")
+_SIZES = ("target_bytes", "table_bytes", "oplog_bytes")
 
 
 def show_changes(changes: Sequence[Change], *, json: bool, dry_run: bool) -> None:
@@ -25,9 +26,18 @@ def show_changes(changes: Sequence[Change], *, json: bool, dry_run: bool) -> Non
         for remark in _remarks(each):
             say(styled(f"{each['name']}: ", "yellow"), remark)
     if dry_run:
+        _show_estimates([each for each in reports if each["estimates"] and each["action"] != "keep"])
         for line in (line for each in reports for line in each["diff"]):
             say(styled(line, _DIFF_STYLES.get(line[0], "")))
         say("This was a dry run: nothing was written.")
+
+
+def _show_estimates(reports: Sequence[Document]) -> None:
+    if reports:
+        say("These are estimates from a sample: the sizes on disk with indexes, and the oplog of a build.")
+        found = ((each["name"], each["estimates"]) for each in reports)
+        rows = [(name, f"{each['rows']:,}", *(size(each[field]) for field in _SIZES)) for name, each in found]
+        show_table(("VIEW", "ROWS", "TARGET", "TABLES", "OPLOG"), rows)
 
 
 def _report(change: Change, dry_run: bool) -> Document:
@@ -44,7 +54,11 @@ def _report(change: Change, dry_run: bool) -> Document:
     if dry_run:
         numbers = (0, 0, 0) if rows is None else (rows.missing, rows.changed, rows.extra)
         report |= {"rows": dict(zip(_COUNTS, numbers, strict=True)), "diff": change.diff}
-        report["frozen"] = _frozen(change)
+        report["frozen"], estimate = _frozen(change), change.estimate
+        report["estimates"] = estimate and {
+            "rows": estimate.changes.rows + estimate.changes.frozen,
+            **{name: getattr(estimate, name) for name in _SIZES},
+        }
     return report
 
 
