@@ -6,7 +6,7 @@
 
 # A replica set or sharded cluster, MongoDB 7.0 or later. Percent-encode : / ? # @ % in a password.
 uri: mongodb://localhost:27017
-# The one database that the daemon serves. Unset: the one in the URI.
+# The database with the views, their rows and all state. Unset: the one in the URI.
 database: null
 # How long the daemon waits for a server at its start before it gives up. Other commands wait 5s at most.
 connect_timeout: 30s
@@ -38,6 +38,8 @@ timeout: null
 max_rows: null
 # How many deletions each partition keeps for readers. A reader that is further behind starts over.
 max_tombstones: 100000
+# How long a view's deletions are kept for readers.
+tombstone_ttl: 30d
 
 # --- Targets
 
@@ -56,6 +58,8 @@ max_transaction_bytes: 4000000
 max_pending_ids: 100000
 # The most source documents in one step of a build. Fewer are taken if it would outlast snapshots.
 build_range: 2000000
+# Where builds and reruns read, such as secondary&readPreferenceTags=nodeType:ANALYTICS. Unset: the primary.
+build_read_preference: null
 
 # --- HTTP, off unless an address is set
 

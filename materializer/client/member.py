@@ -12,12 +12,17 @@ from storage.server.driver import Database, bookkeeping, find, pause
 _SETTING = "build_read_preference"
 
 
-async def on_build_member(db: Database, preference: str | None, timeout: float | None) -> Database:
+async def build_member(db: Database, preference: str | None) -> Database:
     """The database with this read preference, or else with that of the daemons."""
     if preference is None:
         beats = await find(bookkeeping(db, DAEMONS), {_SETTING: {"$type": "string"}}, projection=[_SETTING])
         preference = next((each[_SETTING] for each in beats), "primary")
-    member, began = db.with_options(read_preference=read_preference_of(preference)), time.monotonic()
+    return db.with_options(read_preference=read_preference_of(preference))
+
+
+async def on_build_member(db: Database, preference: str | None, timeout: float | None) -> Database:
+    """As `build_member`, once such a member has every write so far."""
+    member, began = await build_member(db, preference), time.monotonic()
     if is_on_primary(member):
         return db
     now, _ = await present(db)

@@ -22,7 +22,7 @@ from materializer.views.definition import Definition
 from storage.server.driver import Database, Document, bookkeeping
 
 
-async def target_refusal(db: Database, change: Change, partition_field: str) -> str | None:
+async def target_refusal(db: Database, change: Change, partition_field: str, reader: Database) -> str | None:
     """Give the reason for which a daemon would refuse the view's target, or note what becomes of it."""
     assert change.file is not None
     view, records = Definition.parse(change.file.definition), bookkeeping(db, TARGETS)
@@ -35,7 +35,7 @@ async def target_refusal(db: Database, change: Change, partition_field: str) -> 
         placement = replace(placement, form=form_of(record))
     now, _ = await present(db)
     try:
-        await refuse_unfit_target(db, view, plan, placement, record)
+        await refuse_unfit_target(db, view, plan, placement, record, reader)
         edit = Edit(db, view, plan, placement, record or {}, await _standing(db, change, placement), now)
         verdict = await edit.judge(_declared_shape(change, view, plan) if record else None)
     except ViewError as error:

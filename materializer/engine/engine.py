@@ -217,7 +217,7 @@ class Engine:
         if request.since is not None:
             check_inheritable(plan, last)
         await check_syntax(db, self.target.view)
-        await refuse_strangers(db, self.target.view, plan, self.target.placement)
+        await refuse_strangers(self._build_db, self.target.view, plan, self.target.placement)
         if last.get("fill"):
             await drop_partials(db, lease.view, lease.term)
         prefix, dirty = (

@@ -7,6 +7,7 @@ from pymongo.errors import OperationFailure
 
 from materializer.catalog.collections import facts_of
 from materializer.errors import ViewError
+from materializer.feed.snapshots import Snapshot
 from materializer.plan import Plan
 from materializer.records import TARGETS
 from materializer.targets.history.takeover import Takeover
@@ -22,19 +23,29 @@ _FIELDS_NAMED = 10
 
 
 async def refuse_unfit_target(
-    db: Database, view: Definition, plan: Plan, placement: Placement, record: Document | None
+    db: Database,
+    view: Definition,
+    plan: Plan,
+    placement: Placement,
+    record: Document | None,
+    reader: Database,
 ) -> None:
-    """Raise unless the view can keep its rows in the target, whose partition has this `record`."""
+    """Raise unless the view can keep its rows in the target, whose partition has this `record`.
+
+    `reader` is the database with the read preference for running the whole pipeline.
+    """
     await _refuse_unsuitable(db, view)
     await refuse_expiry(db, view.target)
     if record is None or record["owner"] != view.name:
-        await _refuse_occupied(db, view, plan, placement, record)
+        await _refuse_occupied(db, view, plan, placement, record, reader)
 
 
 async def refuse_strangers(db: Database, view: Definition, plan: Plan, placement: Placement) -> None:
     """Refuse to rebuild over documents that were inserted by someone else, and are not just stray rows."""
     others = {**placement.form.scope, "_key": {"$exists": False}, GENERATION: {"$exists": False}}
-    if await db[view.target].find_one(others, {"_id": 1}) is not None:
+    if await Snapshot(db, None).read(
+        view.target, [{"$match": others}, {"$limit": 1}, {"$project": {"_id": 1}}]
+    ):
         await _refuse_other_fields(db, view, plan, placement, others)
 
 
@@ -64,7 +75,12 @@ async def _refuse_unsuitable(db: Database, view: Definition) -> None:
 
 
 async def _refuse_occupied(
-    db: Database, view: Definition, plan: Plan, placement: Placement, record: Document | None
+    db: Database,
+    view: Definition,
+    plan: Plan,
+    placement: Placement,
+    record: Document | None,
+    reader: Database,
 ) -> None:
     form, others = placement.form, placement.form.scope
     if await _was_left_by_a_view(db, view, placement, record):
@@ -74,7 +90,7 @@ async def _refuse_occupied(
     if await db[view.target].find_one(others, {"_id": 1}) is None:
         return
     replaced = {"$and": [others, _is_recent(view.freeze)]} if view.freeze else others
-    await _refuse_other_fields(db, view, plan, placement, replaced)
+    await _refuse_other_fields(reader, view, plan, placement, replaced)
     if not view.overwrite_target:
         effect = (
             "freezes those that are old enough, and replaces the rest with"

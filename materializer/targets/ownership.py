@@ -23,7 +23,9 @@ TARGET_TAKEN = "target_taken"
 _INDEXES = [IndexModel("owner"), IndexModel(["target", "partition_field"])]
 
 
-async def acquire(db: Database, view: Definition, plan: Plan, placement: Placement) -> Document:
+async def acquire(
+    db: Database, view: Definition, plan: Plan, placement: Placement, reader: Database
+) -> Document:
     """Record the view as the owner, and give the record. Its `form` is still that of the stored rows."""
     records = bookkeeping(db, TARGETS)
     partition_field = placement.form.partition_field if placement.form.scope else view.partition_by
@@ -39,7 +41,7 @@ async def acquire(db: Database, view: Definition, plan: Plan, placement: Placeme
         if record["owner"] not in (None, view.name):
             await leave_freezing(db, record["owner"])
         old = readable(record) if record["_id"] == placement.id else old
-    await refuse_unfit_target(db, view, plan, placement, old)
+    await refuse_unfit_target(db, view, plan, placement, old, reader)
     if old is None:
         await build_indexes(db, TARGETS, _INDEXES)
     fields = {

@@ -7,6 +7,7 @@ from typing import Annotated
 
 from typer import BadParameter, Option
 
+from materializer.cli.configuration import load_settings
 from materializer.cli.connection import with_views
 from materializer.cli.options import Config, DatabaseName, DraftName, DraftSource, Json, Paths, Timeout, Uri
 from materializer.cli.output import counted
@@ -24,6 +25,7 @@ from materializer.cli.view_files import (
 )
 from materializer.client import Views
 from materializer.client.lookback import refuse_lossy_edit
+from materializer.client.member import build_member
 from materializer.deploy import sets
 from materializer.deploy.changes import Change, RowLimit, changes_of, count_rows
 from materializer.deploy.declared import read_declared
@@ -111,7 +113,10 @@ def apply(
         refuse(await new_refusals(db, changes, declared, views.partition_field))
         if dry_run or max_remove:
             await count_rows(views, changes if dry_run else edits)
-        faults = [await target_refusal(db, each, views.partition_field) for each in edits]
+        reader = await build_member(
+            db, load_settings(config, uri=uri, database=database).build_read_preference
+        )
+        faults = [await target_refusal(db, each, views.partition_field, reader) for each in edits]
         if dry_run:
             show_changes(changes, json=json, dry_run=True)
         faults += [await emptying(db, each) for each in edits if not force]

@@ -47,7 +47,9 @@ async def open_view(
     if (setting := placement.setting(plan.setting)) != plan.setting or fallbacks != plan.fallbacks:
         plan = await asyncio.to_thread(make_plan, view, spec.facts, setting, fallbacks)
     await take_partials(lease)
-    record = await acquire(host.db, view, plan, placement)
+    record = await acquire(
+        host.db, view, plan, placement, host.db.with_options(read_preference=host.settings.build_reads)
+    )
     standing = Standing.of(lease.checkpoint, placement)
     keeper = await HistoryKeeper.admit(Edit(host.db, view, plan, placement, record, standing, host.feed.cut))
     heritage = await keep_rule(host.db, record, view.freeze, plan, lease.checkpoint, host.feed.cut)
