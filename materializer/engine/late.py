@@ -6,7 +6,7 @@ plan's probes, as they are now and as they were. A deleted one is only looked up
 
 import asyncio
 import math
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import replace
 from functools import cached_property, partial
@@ -21,6 +21,7 @@ from materializer.engine.context import StepContext
 from materializer.engine.inputs import Changed, InputRows
 from materializer.engine.request import Oplog
 from materializer.feed.feed import is_beyond_reach
+from materializer.feed.past_writes import PastWrites
 from materializer.operators.base.keys import Keys
 from materializer.operators.base.queries import Query
 from materializer.pipeline.partitions import PARTITION
@@ -95,24 +96,36 @@ class LateSearch:
             {n: reads[n] for n in unnamed}, since, until, self._among
         ):
             return False
-        # In an outage a document can come and expire, and only its event still has its date.
+        # In an outage a document can be written and then expire, and only the oplog still tells.
         if life < math.inf and self._now.as_of.time - since.time > min(_OUTAGE, life / 24):
             for name in sorted(self._with_deletes):
-                async with aclosing(oplog.inserted(name, reads[name], since, self._now.as_of)) as batches:
-                    async for documents in batches:
-                        self._count(name, await self._expired(name, documents, before(self._now.as_of, life)))
+                async with aclosing(oplog.writes(name, reads[name], since, self._now.as_of)) as batches:
+                    await self._count_expired(name, batches, before(self._now.as_of, life))
         return True
 
-    async def _expired(self, collection: str, documents: Sequence[Encoded], bound: float) -> _Dates:
-        """The dates before the bound that these documents fall under, if they no longer exist."""
-        by_key = {raw.key_of(raw.stored_id(each)): each for each in documents}
-        gone = by_key.keys() - await self._read(self._now, collection, list(by_key), frozenset())
-
-        def query(keys: Sequence[Key]) -> Query:
-            return Query(None, documents=[by_key[key] for key in keys])
-
-        horizon = replace(self._horizon, floors=(), settled=bound, thaws=(), behind=None)
-        return await self._probed(_Search(self._now, horizon, query, self._probes[collection]), list(gone))
+    async def _count_expired(self, collection: str, batches: AsyncIterator[PastWrites], bound: float) -> None:
+        """Count the writes to documents that no longer exist, and that fell under dates before the bound."""
+        horizon, ways = (
+            replace(self._horizon, floors=(), settled=bound, thaws=(), behind=None),
+            self._probes[collection],
+        )
+        known: set[Key] = set()
+        async for documents, updated in batches:
+            by_key = {raw.key_of(raw.stored_id(each)): each for each in documents}
+            gone = {*by_key, *updated} - known
+            gone -= (
+                (await self._read(self._now, collection, list(gone), frozenset())).keys() if gone else set()
+            )
+            known |= gone
+            as_written = _Search(self._now, horizon, partial(_among_given, by_key), ways)
+            self._count(collection, await self._probed(as_written, list(gone & by_key.keys())))
+            try:
+                as_before = _Search(self._then, horizon, partial(self._query, collection), ways)
+                self._count(collection, await self._probed(as_before, list(gone - by_key.keys())))
+            except OperationFailure as error:
+                if fault_of(error) not in _NO_PAST:
+                    raise
+                self._note_unread()
 
     @cached_property
     def _probes(self) -> dict[str, list[Pipeline]]:
@@ -196,6 +209,10 @@ class LateSearch:
     def _note_unread(self) -> None:
         spans = with_unread(self.freezing.get("late", ()), _all_open_from(self._horizon), self._plan)
         self.freezing = {**self.freezing, "late": spans}
+
+
+def _among_given(documents: Mapping[Key, Encoded], keys: Sequence[Key]) -> Query:
+    return Query(None, documents=[documents[key] for key in keys])
 
 
 def _all_open_from(horizon: Horizon) -> float:

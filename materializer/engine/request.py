@@ -1,6 +1,6 @@
 """What a worker asks of its engine."""
 
-from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence, Set
+from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -13,7 +13,7 @@ from materializer.engine.progress import Progress
 from materializer.engine.shared_reads import Share
 from materializer.engine.transactions import Transactions
 from materializer.engine.write_set import Size
-from materializer.feed.snapshots import Batches
+from materializer.feed.past_writes import PastWrites
 from materializer.feed.touched import Fields
 from storage.server.statements import Write
 from storage.values.raw import Wrapped
@@ -31,8 +31,10 @@ class Oplog(Protocol):
     ) -> bool:
         """Deliver the ids in which these fields of these collections changed. False if some are unknown."""
 
-    def inserted(self, collection: str, fields: Fields, since: Timestamp, until: Timestamp) -> Batches:
-        """These fields of the documents as they were inserted."""
+    def writes(
+        self, collection: str, fields: Fields, since: Timestamp, until: Timestamp
+    ) -> AsyncGenerator[PastWrites, None]:
+        """The inserts and updates of these fields."""
 
 
 class Turn(Protocol):

@@ -122,6 +122,10 @@ _CHANGED_PATHS = {
         {"$ifNull": ["$updateDescription.truncatedArrays.field", []]},
     ]
 }
+CHANGED_FIELDS = {
+    "$setUnion": {"$map": {"input": _CHANGED_PATHS, "in": {"$first": {"$split": ["$$this", "."]}}}}
+}
+"""An expression for the top-level names that an update has changed."""
 _EVENT = {
     "op": "$operationType",
     "in": "$ns.coll",
@@ -132,9 +136,7 @@ _EVENT = {
     "wall": "$wallTime",
     "txn": "$txnNumber",
     "session": "$lsid.id",
-    "fields": {
-        "$setUnion": {"$map": {"input": _CHANGED_PATHS, "in": {"$first": {"$split": ["$$this", "."]}}}}
-    },
+    "fields": CHANGED_FIELDS,
 }
 
 

@@ -133,7 +133,7 @@ class Definition(BaseModel):
     overwrite_target: StrictBool = False
     readers: Readers | None = None
     """The users whose tokens open the view over HTTP."""
-    _output: Output | None = PrivateAttr(None)
+    _output_database: str | None = PrivateAttr(None)
 
     @classmethod
     def parse(cls, document: Mapping[str, Any]) -> Self:
@@ -155,7 +155,8 @@ class Definition(BaseModel):
                 f"The target {definition.target!r} has the name of a target's tombstones.", "Rename it."
             )
         guard(definition.pipeline)
-        definition._output, names = output, {definition.source, *collections_in(definition.pipeline)}
+        definition._output_database = output.database if output else None
+        names = {definition.source, *collections_in(definition.pipeline)}
         if output and output.database and not definition.source_database:
             raise ViewError(
                 f"The final {output.stage} names the database {output.database!r}, but the view does not say "
@@ -187,9 +188,9 @@ class Definition(BaseModel):
 
     def check_declared_in(self, database: str) -> None:
         """Refuse a final $merge or $out that writes to another database than the view's own."""
-        if self._output and self._output.database not in (None, database):
+        if self._output_database not in (None, database):
             raise ViewError(
-                f"The final {self._output.stage} names the database {self._output.database!r}, and a view "
+                f"The last stage names the database {self._output_database!r}, and a view "
                 f"writes only to the one that it is declared in, {database!r}.",
                 "Declare the view there, or remove `db` from the stage.",
                 code="refused",

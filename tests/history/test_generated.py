@@ -77,6 +77,7 @@ class Life:
             self.note(event)
 
     def note(self, event):
+        print("  in the row", period_of(event["at"]), event["user"])
         if period_of(event["at"]) < time.time() - AFTERS[0]:
             self.may_be_late[period_of(event["at"])] += 1
 
@@ -137,7 +138,9 @@ async def test_each_total_is_the_model_s_or_reported(harness, daemons, seed, sec
     end = time.monotonic() + seconds
     while (now := time.monotonic()) < end:
         await life.end_outages(now)
-        await getattr(life, life.random.choices(list(ACTIONS), list(ACTIONS.values()))[0])()
+        [action] = life.random.choices(list(ACTIONS), list(ACTIONS.values()))
+        print(f"{time.time():.1f} {action}")
+        await getattr(life, action)()
         await asyncio.sleep(0.15)  # time has to pass for rows to freeze
     await life.end_outages(math.inf)
     status = await harness.views.wait("usage", timeout=PATIENCE)
@@ -156,7 +159,7 @@ async def test_each_total_is_the_model_s_or_reported(harness, daemons, seed, sec
     wrong = {key for key in model.keys() | rows.keys() if model[key] != rows.get(key, {}).get("qty")}
     partial = set(map(period_of, status.partial))
     unreported = {key for key in wrong if key[0] not in late | partial}
-    assert len(unreported) <= status.kept, (unreported, status)
+    assert len(unreported) <= status.kept, ({key: (model[key], rows.get(key)) for key in unreported}, status)
     stayed = {period_of(each["at"]) async for each in db.events.find()}
     assert late & stayed - {min(stayed, default=0)} <= life.may_be_late.keys()
     assert all(row[name] == row["qty"] for row in rows.values() for name in life.copies)

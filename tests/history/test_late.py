@@ -235,6 +235,33 @@ async def test_one_that_comes_and_expires_within_an_outage_is_counted(harness):
     assert [each.key for each in await harness.views.failures("daily")] == ["expires"]
 
 
+@pytest.mark.soak
+@pytest.mark.parametrize("has_snapshot", [True, False])
+async def test_one_that_is_updated_and_then_expires_within_an_outage_is_reported(harness, has_snapshot):
+    db, now = harness.db, datetime.now(UTC)
+    await db.seconds.create_index("at", expireAfterSeconds=20)
+    await db.seconds.insert_many({"_id": n, "at": now - timedelta(seconds=16), "qty": 1} for n in range(2))
+    await harness.start()
+    pipeline = [{"$group": {"_id": "$at", "qty": {"$sum": "$qty"}}}]
+    await declared(
+        harness, {**VIEW, "source": "seconds", "pipeline": pipeline, "freeze": {"field": "_id", "after": 10}}
+    )
+    await harness.stop()
+    await db.seconds.update_one({"_id": 0}, {"$inc": {"qty": 1}})
+    await db.seconds.update_one({"_id": 1}, {"$set": {"unread": 1}})
+
+    async def is_past_its_life():
+        return datetime.now(UTC) > now + timedelta(seconds=6)
+
+    await eventually(is_past_its_life)
+    await expire(db, "seconds", 0)
+    if not has_snapshot:
+        await forget_the_past(db)
+    await harness.start()
+    assert await late(harness) == 1
+    assert [each.key for each in await harness.views.failures("daily")] == [0 if has_snapshot else None]
+
+
 async def test_changes_that_cannot_be_read_are_reported(harness, cli):
     db = harness.db
     await db.events.insert_one(event(5))

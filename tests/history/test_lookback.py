@@ -64,7 +64,7 @@ async def test_only_a_request_to_lose_history_removes_expired_hours(harness, cli
 async def test_undoing_the_edit_or_adding_a_freeze_keeps_the_rows(harness):
     views = harness.views
     await expire(harness.db, "readings", 1, expireAfterSeconds=86400)
-    for remedy in (VIEW, {**EDITED, "freeze": {"field": "_id", "after": "3h"}}):
+    for remedy in (VIEW, {**EDITED, "freeze": {"field": "_id", "after": "3h", "migrate": []}}):
         await views.declare(EDITED, force=True)
         await harness.until_state("hourly", "errored")
         await views.declare(remedy)

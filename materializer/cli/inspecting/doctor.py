@@ -20,7 +20,8 @@ _COLOURS = {"ok": "green", "warning": "yellow", "unknown": "yellow", "failed": "
 
 def doctor(
     paths: Annotated[
-        list[Path] | None, Argument(metavar="[PATH]...", help="Files of views that the roles must serve too.")
+        list[Path] | None,
+        Argument(metavar="[PATH]...", exists=True, help="Files of views that the roles must serve too."),
     ] = None,
     view: Annotated[
         str | None,

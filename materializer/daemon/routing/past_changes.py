@@ -1,6 +1,6 @@
 """Reading from the oplog what a step was not told: which documents changed, and what came and went."""
 
-from collections.abc import Awaitable, Callable, Collection, Mapping
+from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 
 from bson import Timestamp
@@ -8,9 +8,8 @@ from bson import Timestamp
 from materializer.daemon.host import Host
 from materializer.databases import by_database, sibling
 from materializer.feed.cuts import Cut
-from materializer.feed.inserts import inserted
+from materializer.feed.past_writes import PastWrites, past_writes
 from materializer.feed.replay import replay
-from materializer.feed.snapshots import Batches
 from materializer.feed.stream import SourceFilter
 from materializer.feed.touched import Fields
 from materializer.plan import Plan
@@ -47,6 +46,8 @@ class PastChanges:
             await replay(feed, sibling(self.host.db, database), wanted, [since, until], deliver_cut)
         return is_whole
 
-    def inserted(self, collection: str, fields: Fields, since: Timestamp, until: Timestamp) -> Batches:
+    def writes(
+        self, collection: str, fields: Fields, since: Timestamp, until: Timestamp
+    ) -> AsyncGenerator[PastWrites, None]:
         db = sibling(self.host.db, self.plan.databases.get(collection))
-        return inserted(self.host.stream, db, collection, fields, since, until)
+        return past_writes(self.host.stream, db, collection, fields, since, until)
