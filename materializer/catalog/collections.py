@@ -94,9 +94,9 @@ def _below(facts: Iterable[Facts]) -> set[str]:
 
 def _has_every_document(index: Document) -> bool:
     """Whether an index covers every document, and compares strings without a collation."""
-    return not any(
-        index.get(option) for option in ("sparse", "hidden", "partialFilterExpression", "collation")
-    )
+    is_plain = all(kind == "hashed" or not isinstance(kind, str) for kind in index["key"].values())
+    options = ("sparse", "hidden", "partialFilterExpression", "collation")
+    return is_plain and "$**" not in "".join(index["key"]) and not any(map(index.get, options))
 
 
 def facts_of(info: Document | None) -> Facts:

@@ -43,6 +43,8 @@ def _row_local(draft: Draft, stages: Pipeline) -> int:
 
 RULES: Sequence[Callable[[Draft, Pipeline], int]] = [
     lookup.lower_uncorrelated,
+    lookup.lower_grouped,
+    lookup.lower_unwound,
     lookup.lower,
     clock.lower,
     freeze.lower,

@@ -47,11 +47,13 @@ class PlanFallbacks:
     """The server's error for a query of the plan, in a case where the pipeline itself succeeds."""
     stores_old_values: bool = False
     """The source is too large to be grouped at one snapshot, and has too many groups to do so in parts."""
+    plain_joins: bool = False
+    """A join to the many has met an array, or its stages fail on a document that nothing joins."""
 
     @property
     def are_costly(self) -> bool:
         """Whether some of them do not affect the rows' keys, so that a refresh can drop them."""
-        return self.copies_sources or self.stores_old_values or self.refusal is not None
+        return self.copies_sources or self.stores_old_values or self.plain_joins or self.refusal is not None
 
 
 @dataclass(frozen=True)
@@ -107,6 +109,8 @@ class Plan:
     unpartitioned: frozenset[str]
     failures: Table | None
     """The table of skipped keys, if the view skips what fails or has `partition_by`."""
+    has_turned_joins: bool
+    """Whether `PlanFallbacks.plain_joins` would give it other nodes."""
     databases: Mapping[str, str]
     """The source database of each name that is in one. Other names, and tables, are in the daemon's own."""
 

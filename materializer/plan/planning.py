@@ -11,6 +11,7 @@ from materializer.operators.base.draft import Draft
 from materializer.operators.base.node import feeders_first
 from materializer.operators.base.tables import SIMPLE
 from materializer.operators.freeze import Unfrozen
+from materializer.operators.lookup.one_to_many import is_turned
 from materializer.operators.scan import scan_of
 from materializer.pipeline.analysis.fields import fields_read
 from materializer.pipeline.analysis.identity import Identity, identify
@@ -40,7 +41,8 @@ def make_plan(
 ) -> Plan:
     """`facts` covers every name that the view reads, also through standard views."""
     refuse_ambiguous(view, facts)
-    facts = {**facts, **{name: replace(facts[name], expires_after=life) for name, life in setting.lives}}
+    for name, life in setting.lives:
+        facts = {**facts, name: replace(facts[name], expires_after=life)}
     collation = view.collation or facts[view.source].collation or SIMPLE
     collated = collation["locale"] != "simple"
     form = Form(view.partition, view.partition_field or setting.partition_field)
@@ -51,6 +53,11 @@ def make_plan(
     identity, pipeline = identify(spelled, view.key_fields, fallbacks.by_content)
     pipeline = [*pipeline, *([{"$unset": view.stamp}] if view.stamp else [])]
     order = last_order(pipeline)
+    # What is skipped, or stops a tenant, has to be the document on which the user's own pipeline fails.
+    may_skip = view.on_error == "skip" or bool(view.partition_by)
+    turns_joins = not (may_skip or collated or view.lookback or fallbacks.plain_joins or fallbacks.refusal)
+    if turns_joins:
+        pipeline = rewrites.group_joined_totals(pipeline)
     if fallbacks.refusal is None:
         pipeline = rewrites.spell_out_fills(pipeline)
         pipeline = rewrites.stabilise_order(rewrites.stabilise_arrays(pipeline), view.key_fields or ())
@@ -90,6 +97,7 @@ def make_plan(
         densifies_nothing=setting.densifies_nothing,
         followed=frozenset(setting.followed),
         is_together=view.together is not None,
+        turns_joins=turns_joins,
     )
     eventless = list(in_collections({name: facts[name] for name in sorted(fields)}, bool(view.refresh_every)))
     everywhere = [*in_stages(unseen), *_in_options(view, fallbacks)]
@@ -134,6 +142,7 @@ def make_plan(
         failures=FAILURES if view.on_error == "skip" or partitioning else None,
         partitioning=partitioning,
         unpartitioned=frozenset(view.unpartitioned),
+        has_turned_joins=any(map(is_turned, (each for node in nodes for each in node.joins))),
         databases={name: each.database for name, each in facts.items() if each.database},
     )
     refuse_spanning(view, plan)

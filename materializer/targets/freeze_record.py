@@ -39,8 +39,8 @@ async def keep_rule(
     own = _to_leave(checkpoint, record["_id"])
     left = own or record.get("freezing", {})
     floors = floors_under(record, rule, left.get("whole_at") or now, left.get("behind", {}))
-    if not own and (record["partition_by"] or record["partition"] is not None):
-        of_other_kind = None if record["partition_by"] else {"$ne": None}
+    if not own and (record.get("partition_by") or record["partition"] is not None):
+        of_other_kind = None if record.get("partition_by") else {"$ne": None}
         for other in await find(records, {"target": record["target"], "partition_by": of_other_kind}):
             floors, left = (
                 _highest([*floors, *_moved_floors(other, record, now)]),
@@ -114,7 +114,7 @@ def _moved_floors(other: Document, record: Document, now: Timestamp) -> list[Doc
     """The floors for rows that a view with `partition` left to one with `partition_by`, or the reverse."""
     left = other.get("freezing", {})
     floors = floors_under(other, None, left.get("whole_at") or now, left.get("behind"))
-    if record["partition_by"]:
+    if record.get("partition_by"):
         return [{**floor, "prefix": _prefix(other)} for floor in floors]
     own = _prefix(record)
     return [
@@ -129,7 +129,7 @@ def _moved(other: Document, record: Document, left: Document) -> Document:
     theirs = other.get("freezing")
     if not theirs or (left.get("whole_at") and left["whole_at"] >= theirs["whole_at"]):
         return left
-    if not record["partition_by"]:
+    if not record.get("partition_by"):
         own = _prefix(record)
         late = [{**each, "prefix": ""} for each in theirs.get("late", ()) if each["prefix"] in (None, own)]
         time = theirs.get("behind", {}).get(own, theirs["whole_at"])

@@ -28,7 +28,7 @@ def test_every_command_and_option_has_help_and_is_in_the_manual(command, name):
     ("arguments", "message"),
     [
         ("statsu", "Did you mean 'status'"),
-        ("wait", "Missing argument"),
+        ("wait", "name some views or pass --all"),
         ("wait v --timeout soon", "not a duration"),
         ("run --lease soon", "--lease is wrong"),
         ("run --http 8080", "not HOST:PORT"),

@@ -30,7 +30,7 @@ async def test_the_options_of_applications_hinder_nothing(cli, harness, db, uri,
     assert [line["option"] for line in log if line["event"] == "uri_option_ignored"] == ignored
     assert_undisturbed(daemon)
     findings = (await cli("doctor", "--json", "--uri", harness.uri)).json
-    assert {each["result"] for each in findings if each["check"] != "uri"} == {"ok"}
+    assert {each["result"] for each in findings if each["check"] != "uri"} == {"ok", "role"}
     assert all(option in str(findings) for option in ignored)
     assert (await cli("status", "--json", "--uri", harness.uri)).json
 

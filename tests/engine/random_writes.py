@@ -34,6 +34,10 @@ class Shapes:
     def is_odd(self):
         return self.random.random() < self.oddness
 
+    def single(self):
+        """A value to join by that is no array."""
+        return self.random.choice([None, {"x": 1}, math.nan] if self.is_odd() else _SCALARS)
+
     def _key(self):
         if self.is_odd():
             return self.random.choice([None, None, self._array(), self._array(), {"x": 1}, math.nan])

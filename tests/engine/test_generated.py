@@ -40,7 +40,7 @@ def set_again(pipeline):
     return {field for field, stages in touched.items() if stages > 1}
 
 
-async def try_out(uri, client, views, random, rounds, *, builds=False, **conditions):
+async def try_out(uri, client, views, random, rounds, *, builds=False, arrays=True, **conditions):
     views = [{"_id": f"view{number}", "source": "orders", **view} for number, view in enumerate(views)]
     db = client[f"test_{uuid.uuid4().hex[:12]}"]
     for name in COLLECTIONS:
@@ -49,6 +49,8 @@ async def try_out(uri, client, views, random, rounds, *, builds=False, **conditi
     harness = Harness(uri, db)
     resetting = {view["_id"]: set_again(view["pipeline"]) for view in views}
     shapes = {name: Shapes(random) for name in COLLECTIONS}
+    for each in () if arrays else shapes.values():
+        each.fields |= {"a": each.single, "b": each.single, "n": lambda each=each: {"x": each.single()}}
     if any("partition_by" in view for view in views):
         # A tenant with no document has no rows, where `aggregate` can make one of nothing.
         await db.orders.insert_many({"_id": 100 + n, "org": tenant} for n, tenant in enumerate(TENANTS))

@@ -83,14 +83,15 @@ async def test_the_error_names_the_document_whether_it_was_there_or_has_just_bee
             assert await harness.views.failures(name) == []
 
 
-async def test_the_log_names_the_document(harness):
+async def test_the_status_names_the_document_and_the_log_only_the_view(harness):
     await harness.db.orders.insert_one({"_id": "the bad one", "amount": "twelve"})
     await declare(harness, "view", pipeline=[AS_INT])
     with capture_logs() as log:
         await harness.start()
         failure = await stopped_at(harness, "view")
     assert "the bad one" in failure.subject and "orders" in failure.subject
-    assert any(event.get("view") == "view" and failure.subject in event.get("error", "") for event in log)
+    assert any(event.get("view") == "view" and "error" in event for event in log)
+    assert "the bad one" not in str(log) and "twelve" not in str(log)
 
 
 async def test_a_bad_order_among_20000_costs_few_reads_once_it_is_known_and_later_writes_arrive(

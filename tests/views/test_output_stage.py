@@ -50,7 +50,7 @@ def test_the_target_is_known_from_text_and_despite_other_faults(fields):
         (view(merge(whenMatched={})), "not valid"),
         (view(merge(whenNotMatched="discard")), "every row"),
         (view(merge(on=[])), "key_fields"),
-        (view({"$out": {"db": "bi", "coll": "totals"}}), "Remove `db`"),
+        (view({"$out": {"db": "bi", "coll": "totals"}}), "Set `source_database`"),
         (view({"$out": "system.views"}), "reserved"),
         (view(merge(), target="other"), "Remove `target`"),
         (view(merge(on="_id"), key_fields=["day"]), "Remove `key_fields`"),

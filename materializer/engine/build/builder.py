@@ -26,7 +26,7 @@ from materializer.engine.tables import SENTINEL_BYTES, add_sentinel, create_inde
 from materializer.engine.write_set import RowWrites, WriteSet, WriteSets
 from materializer.operators.base.keys import EVERY_KEY, KeyRange
 from materializer.operators.base.node import Edge, Node
-from materializer.operators.base.queries import Query
+from materializer.operators.base.queries import ODD_VALUE, Query
 from materializer.operators.base.tables import Table
 from materializer.plan.order import without_sorts
 from materializer.records.leases import Lease
@@ -38,6 +38,7 @@ from materializer.targets.target import Target
 from materializer.tasks import first_of
 from storage import default_row_key
 from storage.server.driver import bookkeeping
+from storage.server.faults import message_of
 from storage.values import raw
 
 log = structlog.get_logger()
@@ -173,6 +174,9 @@ class Builder:
                         await self._append_rows(query, snapshot)
             limits.filled(size, time.monotonic() - began, self._timeout)
         except OperationFailure as error:
+            if ODD_VALUE in message_of(error) and self._plan.has_turned_joins:
+                limits.may_build = True
+                raise Replan(plain_joins=True) from None
             reason = reason_in(error)
             if took_too_long(error):
                 limits.fill_overran(size, time.monotonic() - began)

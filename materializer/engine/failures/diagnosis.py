@@ -16,7 +16,7 @@ from materializer.errors import ViewError
 from materializer.operators.base.keys import EVERY_KEY, Keys
 from materializer.operators.base.node import Node
 from materializer.operators.base.operator import Subject
-from materializer.operators.base.queries import Query
+from materializer.operators.base.queries import ODD_VALUE, Query
 from materializer.pipeline.clock import bind_clock
 from materializer.pipeline.expressions import operators
 from materializer.pipeline.stages import ROW_LOCAL, Pipeline, Stage, all_stages, kind_of, name_of
@@ -49,13 +49,15 @@ class Diagnosis:
     async def explained(self, context: StepContext, attempt: Attempt | None, error: Exception) -> Exception:
         """What to raise in place of the error."""
         cause, subject = message_of(error), None
+        if ODD_VALUE in cause and context.plan.has_turned_joins:
+            return Replan(plain_joins=True)
         if attempt is not None and self._verdict != (cause, None):
             subject, error = await _traced(context, attempt, error)
             cause = message_of(error)
         if subject and await _decisive_error(context, subject):
             self._culprit = subject
         elif self._verdict != (cause, subject) and not await _fails_as_a_whole(context):
-            return Replan(refusal=cause[:200])
+            return Replan(plain_joins=True) if context.plan.has_turned_joins else Replan(refusal=cause[:200])
         self._verdict = cause, subject
         return BadData(failure_of(subject, error), error) if subject else error
 
@@ -151,7 +153,9 @@ async def _decisive_error(context: StepContext, subject: Subject) -> Exception |
 
 async def _fails_as_a_whole(context: StepContext) -> bool:
     """A part of a pipeline can fail where the whole does not, so only the whole may condemn the view."""
-    if context.plan.fallbacks.refusal is not None or context.plan.spans_databases(context.plan.inputs):
+    if context.plan.spans_databases(context.plan.inputs):
+        return not context.plan.has_turned_joins
+    if context.plan.fallbacks.refusal is not None:
         return True
     pipeline = bind_clock(context.plan.as_written, context.as_of)
     found = replace(context, as_written=True).batches(Query(context.plan.source, pipeline), many=True)

@@ -37,6 +37,8 @@ class Draft:
     followed: frozenset[str]
     """The collections that are targets of views which this one follows."""
     is_together: bool
+    turns_joins: bool
+    """Whether a join from the one to the many may be kept from the side of the many."""
     open: Node = field(init=False)
     nodes: list[Node] = field(default_factory=list)
     tables: list[Table] = field(default_factory=list)

@@ -12,6 +12,8 @@ HORIZON = "materializer_horizon"
 """A variable of every query in a view with frozen rows: the date before which all rows are frozen."""
 IS_HELD = "materializer_horizon_is_held"
 """Another such variable: whether a stopped partition keeps the horizon from moving."""
+ODD_VALUE = "materializer_joins_no_"
+"""In the error of a query that has met a value which only a plain join can take."""
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,15 @@ document, or join it now. It would be wrong if a document could be joined withou
 """
 
 from materializer.operators.lookup.lowering import can_copy_all, lower, on_copies
+from materializer.operators.lookup.one_to_many import lower_grouped, lower_unwound
 from materializer.operators.lookup.uncorrelated import is_uncorrelated, lower_uncorrelated
 
-__all__ = ["can_copy_all", "is_uncorrelated", "lower", "lower_uncorrelated", "on_copies"]
+__all__ = [
+    "can_copy_all",
+    "is_uncorrelated",
+    "lower",
+    "lower_grouped",
+    "lower_uncorrelated",
+    "lower_unwound",
+    "on_copies",
+]

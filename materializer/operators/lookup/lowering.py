@@ -86,7 +86,9 @@ def _lowered(
 
 def _add(draft: Draft, done: _Lowered, stage: Stage, *, copied: bool, traced: bool, outermost: bool) -> None:
     collection = collection_of(stage)
-    equality = equality_of(stage) if collection and not spelled.sees_whole_document(stage) else None
+    equality = equality_of(stage) if collection else None
+    if equality and equality.kind != "query" and spelled.sees_whole_document(stage):
+        equality = None  # the whole document would show the field that narrows the join
     lookup = _operator(draft, stage, equality if traced else None, copied, outermost) if collection else None
     copy = _copy(draft, stage, equality, lookup) if copied and lookup else None
     inner = _lowered(draft, subpipeline(stage), copied=copied, traced=traced and name_of(stage) == "$lookup")

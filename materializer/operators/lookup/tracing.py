@@ -29,7 +29,7 @@ class UntracedLookup(Operator):
 
 @dataclass(eq=False, kw_only=True)
 class IndexedLookup(Operator):
-    """Joins a stored field of the source to an `_id`. An index on it finds the keys, with no table."""
+    """Joins a stored field of the source to an `_id`, or to entries. An index on the field finds the keys."""
 
     source: str
     path: str
@@ -47,6 +47,10 @@ class IndexedLookup(Operator):
             ):
                 return Everything("too_many_changes")
         return found
+
+    async def copy_changed(self, context: Context, left: Sequence[Entry], came: Sequence[Entry]) -> Dirtied:
+        values = {raw.wrap(raw.first_value(probe)) for probe in _probes_in([*left, *came])}
+        return await self.changed(context, self.source, values)
 
 
 @dataclass(eq=False, kw_only=True)

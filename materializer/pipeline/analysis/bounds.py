@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple, TypeAlias
 
+from materializer.pipeline.analysis.local_days import turning_times
 from materializer.pipeline.conditions import can_fail, conjuncts, expression_can_fail
 from materializer.pipeline.expressions import (
     expressions,
@@ -148,13 +149,17 @@ def _operands(expression: dict[str, Any]) -> Iterator[tuple[Any, list[Any]]]:
 def _as_bounds(expression: dict[str, Any]) -> list[Bound]:
     for name, sides in expression.items():
         if name in _COMPARISONS and isinstance(sides, list) and len(sides) == 2:
-            return _bounds(*sides) or _bounds(*reversed(sides))
+            turning = (time for pair in (sides, sides[::-1]) for time in turning_times(*pair))
+            local = (Bound(time, NOW) for time in turning if references(time))
+            return _bounds(*sides) or _bounds(*reversed(sides)) or list(local)
     return []
 
 
 def _bounds(one: Any, other: Any) -> list[Bound]:
     if _is_of_document(one) and _is_of_clock(other):
         return [Bound(one, other)]
+    if isinstance(other, float) and other.is_integer() and abs(other) < 2**53:  # as JavaScript's numbers are
+        other = int(other)
     if not isinstance(one, dict) or not isinstance(other, int) or isinstance(other, bool):
         return []
     match one:

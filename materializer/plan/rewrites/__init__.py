@@ -4,6 +4,7 @@ from materializer.plan.rewrites.bookkeeping import without_bookkeeping
 from materializer.plan.rewrites.constant_fills import spell_out_fills
 from materializer.plan.rewrites.guards_first import guards_first
 from materializer.plan.rewrites.inline import inline
+from materializer.plan.rewrites.joined_totals import group_joined_totals
 from materializer.plan.rewrites.partial_reads import hoist_partial_reads
 from materializer.plan.rewrites.per_partition import Lifting
 from materializer.plan.rewrites.plain_variables import name_clock, name_current
@@ -15,6 +16,7 @@ from materializer.plan.rewrites.without_frozen import leave_out_frozen
 
 __all__ = [
     "Lifting",
+    "group_joined_totals",
     "guards_first",
     "hoist_partial_reads",
     "inline",

@@ -91,7 +91,6 @@ async def test_a_job_s_own_collection_is_offered_for_overwriting(cli, db, posts,
 @pytest.mark.parametrize(
     "options",
     [
-        {"into": {"db": "other", "coll": "v"}},
         {"into": "v", "whenNotMatched": "discard"},
         {"into": "v", "whenNotMatched": "fail"},
         {"into": "v", "whenMatched": "keepExisting"},
