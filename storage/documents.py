@@ -114,15 +114,19 @@ class DocumentStorage(Reader[V]):
         max_bytes: int = MAX_BYTES,
         lease: float = LEASE,
         max_tombstones: int = KEPT_TOMBSTONES,
+        all_partitions: bool = False,
     ) -> AsyncGenerator[Page[V], None]:
         """Yield pages as `follow` does, from a position that is stored in MongoDB under `name`.
 
         A page counts as done when you ask for the next. One process holds a name at a time. Others wait, and
         take over `lease` seconds after it dies. The storage keeps up to `max_tombstones` tombstones that the
         consumer has not received.
+
+        With `all_partitions`, on a handle with no partition, it yields the pages of every partition. Each is
+        about its own `partition` alone, and so is its `reset`.
         """
         hold = Hold(self._log, name, lease, max_tombstones)
-        return self._consumed(hold, PageSize(limit, max_bytes), self.wakeup())
+        return self._consumed(hold, PageSize(limit, max_bytes), self.wakeup(), all_partitions)
 
     def wakeup(self) -> Wakeup:
         """Keep the change stream open between followers: `async with storage.wakeup() as wakeup`."""

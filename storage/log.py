@@ -32,6 +32,8 @@ COLLECTIONS = "storage.collections"
 CONSUMERS = "storage.consumers"
 NOTICE = "notice"
 """The field of the mark in which a small commit shows its changes to change streams."""
+IDENTITY = "identity"
+"""The field of a tombstone that has its row's identity, as the BSON of `{k: identity}`."""
 MAX_TOMBSTONES = 100_000
 WRITE_LEASE = 60.0
 _HIGHEST_NUMBER = 2**53

@@ -23,9 +23,10 @@ class _BlockingReader(Reader[V]):
         return self._pages(since, size, BlockingWakeup(self._log))
 
     def consume(
-        self, name: str, size: PageSize, lease: float, max_tombstones: int
+        self, name: str, size: PageSize, lease: float, max_tombstones: int, all_partitions: bool
     ) -> AsyncGenerator[Page[V], None]:
-        return self._consumed(Hold(self._log, name, lease, max_tombstones), size, BlockingWakeup(self._log))
+        hold = Hold(self._log, name, lease, max_tombstones)
+        return self._consumed(hold, size, BlockingWakeup(self._log), all_partitions)
 
 
 class DocumentStorage(Generic[V]):
@@ -74,8 +75,10 @@ class DocumentStorage(Generic[V]):
         max_bytes: int = MAX_BYTES,
         lease: float = LEASE,
         max_tombstones: int = KEPT_TOMBSTONES,
+        all_partitions: bool = False,
     ) -> Generator[Page[V], None, None]:
-        return _blocking(self._reader.consume(name, PageSize(limit, max_bytes), lease, max_tombstones))
+        size = PageSize(limit, max_bytes)
+        return _blocking(self._reader.consume(name, size, lease, max_tombstones, all_partitions))
 
     def consumers(self) -> list[Consumer]:
         return run_blocking(self._reader.consumers())

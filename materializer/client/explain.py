@@ -63,9 +63,18 @@ def explain(name: str, plan: Plan, facts: Mapping[str, Facts]) -> Explanation:
     for collection, keys, purpose in _wanted_indexes(plan, facts):
         command = _command(collection, keys, plan.collation, facts[collection])
         indexes.setdefault(command, MissingIndex(collection, keys, purpose, command))
+    advice = (*plan.advice, *_about_order(plan))
     return Explanation(
-        name, plan.strategy, plan.reason, identity, costs, plan.advice, tuple(indexes.values()), printed(plan)
+        name, plan.strategy, plan.reason, identity, costs, advice, tuple(indexes.values()), printed(plan)
     )
+
+
+def _about_order(plan: Plan) -> Iterator[str]:
+    if (field := plan.lost_sort_field) is not None:
+        yield (
+            f"The order of the last $sort cannot be given to readers, because the rows lack {field!r} as it "
+            "was sorted. If the order matters, keep that value in a field, and sort by that field."
+        )
 
 
 def _cost(plan: Plan, collection: str) -> Cost:

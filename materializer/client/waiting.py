@@ -287,6 +287,11 @@ class Waiter:
             self._may_write = False
 
 
+def obstacle_to(report: Report, time: Timestamp) -> ViewError | None:
+    """Why a view will not reach this time until someone acts, if it will not."""
+    return _error_of(report, time) or _error_of_stoppage(report, time)
+
+
 def _error_of(report: Report, time: Timestamp) -> ViewError | None:
     if report.is_paused:
         return ViewError(f"The view {report.name!r} is paused.", "Resume it.", code="paused")

@@ -17,13 +17,24 @@ def without_sorts(pipeline: Pipeline) -> Pipeline:
 
 def last_order(pipeline: Pipeline) -> tuple[tuple[str, int], ...]:
     """The keys of the last `$sort`, under the names that they have in the rows, as far as they survive."""
+    return _surviving(*_last_sort(pipeline))
+
+
+def lost_sort_field(pipeline: Pipeline) -> str | None:
+    """The first field of the last `$sort` that the rows do not have, if there is one."""
+    sort, later = _last_sort(pipeline)
+    return next(islice(sort, len(_surviving(sort, later)), None), None)
+
+
+def _last_sort(pipeline: Pipeline) -> tuple[dict[str, Any], Pipeline]:
+    """The `$sort` whose order the result has, which is empty if there is none, and the stages after it."""
     for index in reversed(range(len(pipeline))):
         name, spec = parts(pipeline[index])
         if name == "$sort":
-            return _surviving(spec, pipeline[index + 1 :])
+            return spec, pipeline[index + 1 :]
         if not kind_of(pipeline[index]).keeps_order or name == "$unionWith":
             break
-    return ()
+    return {}, []
 
 
 def _surviving(sort: dict[str, Any], later: Pipeline) -> tuple[tuple[str, int], ...]:

@@ -92,6 +92,8 @@ class Plan:
     collation: Mapping[str, Any] | None
     order: tuple[tuple[str, int], ...]
     """The last `$sort`, in fields of the rows."""
+    lost_sort_field: str | None
+    """The field of that `$sort` from which on the rows do not tell their order."""
     stamp: str | None
     has_no_events: bool
     """Whether writes to an input give no events."""

@@ -25,7 +25,7 @@ from materializer.plan.expiry import expiry_warnings, shortest_life
 from materializer.plan.freeze_rule import checked_dating
 from materializer.plan.lowering import Lowering
 from materializer.plan.obstacles import Obstacle, in_collections, in_stages
-from materializer.plan.order import last_order
+from materializer.plan.order import last_order, lost_sort_field
 from materializer.plan.plan import FAILURES, Input, Plan, PlanFallbacks, Setting
 from materializer.plan.written import under_standard_views, written
 from materializer.views.definition import Definition
@@ -52,7 +52,8 @@ def make_plan(
     spelled = rewrites.spell_out_groups(rewrites.name_current(as_written))
     identity, pipeline = identify(spelled, view.key_fields, fallbacks.by_content)
     pipeline = [*pipeline, *([{"$unset": view.stamp}] if view.stamp else [])]
-    order = last_order(pipeline)
+    # The rows do not have a former `_id`, though their target may.
+    order, lost = last_order(pipeline), lost_sort_field(spelled if identity.kind == "former" else pipeline)
     # What is skipped, or stops a tenant, has to be the document on which the user's own pipeline fails.
     may_skip = view.on_error == "skip" or bool(view.partition_by)
     turns_joins = not (may_skip or collated or view.lookback or fallbacks.plain_joins or fallbacks.refusal)
@@ -132,6 +133,7 @@ def make_plan(
         scope=draft.scope_of(source),
         collation=collation if collated or any(facts[name].collation for name in fields) else None,
         order=order,
+        lost_sort_field=lost,
         stamp=view.stamp,
         has_no_events=any(obstacle.has_no_events for obstacle in eventless),
         advice=tuple(dict.fromkeys(each.advice for each in lowering.obstacles if each.advice)),

@@ -16,7 +16,16 @@ from materializer.targets.pairs import Findings, Pair, Policy
 from materializer.targets.spool import Spool
 from materializer.targets.target import Target
 from storage.values import raw
-from storage.values.keys import clash_key, clash_rank, first_key, is_clash_key, number_in, plain_key
+from storage.values.keys import (
+    clash_key,
+    clash_rank,
+    default_row_key,
+    first_key,
+    is_clash_key,
+    key_of_wrapped,
+    number_in,
+    plain_key,
+)
 from storage.values.raw import Encoded, Key, Wrapped
 from storage.writing.change import Change, removal
 
@@ -190,11 +199,24 @@ class Diff:
         if not pair.is_stored_row:
             self._add(removal(raw.document({b"_id": raw.stored_id(pair.stored)})), pair.prefix)
             return
-        self._add(removal(pair.stored), pair.prefix)
+        self._add(removal(pair.stored, self._identity_in(pair, pair.stored)), pair.prefix)
         # A raw write may have changed its `_key`. Readers know it by the one that its `_id` tells.
         former = pair.target.key_of_id(pair.stored)
         if former is not None and plain_key(former) != plain_key(pair.key):
             self._add(Change(former, None), pair.prefix)
+
+    def _identity_in(self, pair: Pair, stored: Encoded) -> Wrapped | None:
+        """The identity of a stored row. A partition keeps none that the pipeline has dropped."""
+        form, naming = pair.target.form, self._naming
+        if (identity := form.identity_in(stored, pair.key)) or naming.identity.kind != "fields":
+            return identity
+        identity, _ = naming.identity.of(form.load_raw(stored))
+        # The row may be of an earlier definition, with other `key_fields`.
+        return (
+            identity
+            if identity and key_of_wrapped(identity, default_row_key) == plain_key(pair.key)
+            else None
+        )
 
     def _duplicate(self, key: str) -> None:
         if self._naming.identity.kind == "former":

@@ -17,7 +17,9 @@ from materializer.web.access.gate import Gate
 from materializer.web.access.tokens import Tokens
 from materializer.web.addresses import accepts_jwts, origins_of, token_of
 from materializer.web.endpoints import Endpoints
+from materializer.web.feed_endpoints import FeedEndpoints
 from materializer.web.feeds.followers import Followers
+from materializer.web.feeds.waits import Waits
 from materializer.web.metrics import Scrape
 from materializer.web.panels.history import LagHistory
 from materializer.web.responses import FAULTS, fault_response, json_response
@@ -33,14 +35,17 @@ def full_app(
     daemon: Materializer,
     db: Database,
     followers: Followers,
+    waits: Waits,
     history: LagHistory,
     settings: Settings,
     clock: Clock,
 ) -> ASGIApp:
-    endpoints = Endpoints(db, followers, history, settings)
+    endpoints, of_feeds = Endpoints(db, history, settings), FeedEndpoints(db, followers, waits, settings)
     feeds = [
-        Route("/views/{name:path}/changes", endpoints.changes),
-        Route("/views/{name:path}/events", endpoints.events),
+        Route("/events", of_feeds.events_of_many),
+        Route("/views/{name:path}/changes", of_feeds.changes),
+        Route("/views/{name:path}/events", of_feeds.events),
+        Route("/views/{name:path}/wait", of_feeds.wait),
     ]
     app = _app(
         *_monitoring_routes(daemon, db),
@@ -49,6 +54,7 @@ def full_app(
         Route("/first-view", endpoints.first_view),
         *feeds,
         Route("/views/{name:path}/rows", endpoints.rows),
+        Route("/views/{name:path}/partitions", endpoints.partitions),
         Route("/views/{name:path}/failures", endpoints.failures),
         Route("/views/{name:path}", endpoints.view),
     )

@@ -16,6 +16,7 @@ from materializer.tasks import cancel
 from materializer.web.addresses import address_of, check_addresses, listen
 from materializer.web.apps import full_app, monitoring_app
 from materializer.web.feeds.followers import Followers
+from materializer.web.feeds.waits import Waits
 from materializer.web.panels.history import LagHistory
 from storage.server.driver import CODEC, Database
 
@@ -34,9 +35,9 @@ async def serving(
     check_addresses(settings)
     db = db.with_options(codec_options=CODEC)
     clock = clock or Clock()
-    followers, history = Followers(db, clock), LagHistory(db, clock)
+    followers, waits, history = Followers(db, clock), Waits(db), LagHistory(db, clock)
     apps = {
-        "http": partial(full_app, daemon, db, followers, history, settings, clock),
+        "http": partial(full_app, daemon, db, followers, waits, history, settings, clock),
         "metrics": partial(monitoring_app, daemon, db),
     }
     async with AsyncExitStack() as stack:
@@ -49,6 +50,7 @@ async def serving(
         if settings.http:
             recording = asyncio.create_task(history.record(), name="materializer lag history")
             stack.push_async_callback(cancel, [recording])
+        stack.push_async_callback(waits.close)
         stack.push_async_callback(followers.close)  # first, so that streams and long polls end in good order
         yield urls
 

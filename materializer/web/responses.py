@@ -16,6 +16,8 @@ from storage.server.faults import message_of
 
 log = structlog.get_logger()
 
+PATIENCE = 15.0
+"""Seconds that the database gets to answer."""
 _HEADERS = {
     401: {"WWW-Authenticate": "Bearer"},
     405: {"Allow": "GET, HEAD"},
@@ -45,7 +47,7 @@ def page_body(page: Page) -> dict[str, Any]:
         "version": page.version,
         "changed": [row._asdict() for row in page.changed],
         "deleted": page.deleted,
-        "tombstones": [tombstone._asdict() for tombstone in page.tombstones],
+        "tombstones": [{**each._asdict(), "identity": each.identity} for each in page.tombstones],
         "reset": page.reset,
         "has_more": page.has_more,
         "as_of": page.as_of,
@@ -53,14 +55,19 @@ def page_body(page: Page) -> dict[str, Any]:
 
 
 async def fault_response(request: Request, error: Exception) -> Response:
+    status, body = described(error, for_user=bool(request.scope.get("user")))
+    return json_response(body, status, _HEADERS.get(status))
+
+
+def described(error: Exception, *, for_user: bool) -> tuple[int, dict[str, Any]]:
+    """The status and the body that tell a client of an error."""
     refusal = _refusal_for(error)
     text = str(refusal)
     # The database's and the storage's own words name hosts and collections, which are not for users.
-    if request.scope.get("user") and isinstance(error, PyMongoError | StorageError):
+    if for_user and isinstance(error, PyMongoError | StorageError):
         log.warning("reading_for_user_failed", error=text)
         text = "The view cannot be read at present. Try again; the daemon's log has the cause."
-    body = {"error": text, "error_code": refusal.code}
-    return json_response(body, refusal.status, _HEADERS.get(refusal.status))
+    return refusal.status, {"error": text, "error_code": refusal.code}
 
 
 def _refusal_for(error: Exception) -> Refusal:

@@ -3,7 +3,8 @@
 import asyncio
 import base64
 import binascii
-from collections.abc import AsyncGenerator
+import re
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing, suppress
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
@@ -17,12 +18,14 @@ from tenacity import RetryCallState, wait_random_exponential
 from materializer.clock import Clock
 from materializer.errors import ConfigError, MaterializerError
 from materializer.web.responses import as_json, page_body
+from storage import Page
 from storage.consuming.deliveries import Delivery
 from storage.consuming.hold import Hold
 from storage.server.retries import error_of, retried
 
 log = structlog.get_logger()
 
+MAX_BODY = 500_000
 _BACKOFF = wait_random_exponential(multiplier=0.25, min=0.1, max=60)
 _LONGEST_RETRY_AFTER = 3600
 _SHORTEST_SECRET = 24
@@ -30,8 +33,17 @@ _LONGEST_ANSWER = 65_536
 _ADVICE = {
     **dict.fromkeys((301, 302, 303, 307, 308), "Redirects are not followed, so give the final URL."),
     **dict.fromkeys((401, 403), "Check that it has the same secret."),
-    413: "Lower --max-bytes.",
+    413: "The page has only one row, so raise the receiver's limit or make that row smaller.",
 }
+_HEADER = re.compile(r"([\w!#$%&'*+.^`|~-]+):[ \t]*([\t -~]*)", re.ASCII)
+_OWN_HEADERS = re.compile(
+    r"webhook-(id|timestamp|signature)|content-(type|length|encoding)|(accept|transfer)-encoding",
+    re.IGNORECASE,
+)
+
+
+class _TooLarge(Exception):
+    """The receiver wants a smaller body."""
 
 
 class _NotTaken(Exception):
@@ -41,13 +53,24 @@ class _NotTaken(Exception):
 
 
 class Endpoint:
-    """The URL can hold a token, so only its host is ever shown."""
+    """The URL and the headers can hold a token, so only the host is ever shown."""
 
-    def __init__(self, url: str, secret: str | None, timeout: float, clock: Clock) -> None:
+    def __init__(
+        self,
+        url: str,
+        secret: str | None,
+        timeout: float,
+        clock: Clock,
+        *,
+        max_bytes: int = MAX_BODY,
+        headers: Sequence[str] = (),
+    ) -> None:
         self._url = _checked_url(url)
         self._signer = Webhook(_key_of(secret))
         self._timeout = timeout
         self._clock = clock
+        self._max_bytes = max_bytes
+        self._headers = _checked_headers(headers)
 
     @property
     def consumer(self) -> str:
@@ -57,24 +80,35 @@ class Endpoint:
 
     async def serve(self, view: str, hold: Hold, deliveries: AsyncGenerator[Delivery, None]) -> None:
         """Post pages until cancelled, or until the endpoint says that it is gone."""
-        standing = None
+        told = None
         async with httpx.AsyncClient(timeout=None, follow_redirects=False) as http, aclosing(deliveries):
-            async for page, time in deliveries:
+            async for delivery in deliveries:
                 # Writes that change no row can still move `as_of`, which alone is not worth a request.
-                before, standing = standing, (hold.round, page.has_more, page.as_of is None, page.orphaned)
-                if not (page.changed or page.deleted or page.reset or standing != before):
-                    continue
-                data = {"view": view, "partition": hold.log.form.partition, "orphaned": page.orphaned}
-                data |= page_body(page)
-                # The round makes the ids new after a rewind, whose pages must not pass for duplicates.
-                content = await asyncio.to_thread(as_json, data)
-                message_id = f"msg_{blake2b(f'{hold.round}{content}'.encode(), digest_size=16).hexdigest()}"
-                stamp = time.isoformat(timespec="milliseconds").replace("+00:00", "Z")
-                body = f'{{"type":"view.changed","timestamp":"{stamp}","data":{content}}}'
-                await self._post_until_taken(http, hold, message_id, body)
+                page = delivery.page
+                if page.changed or page.deleted or page.reset or _standing(hold, page) != told:
+                    await self._post_what_fits(http, view, hold, delivery)
+                told = _standing(hold, delivery.page)
+
+    async def _post_what_fits(
+        self, http: httpx.AsyncClient, view: str, hold: Hold, delivery: Delivery
+    ) -> None:
+        """Shorten the page until its body is within the limit and the receiver takes it."""
+        while True:
+            message_id, body = await asyncio.to_thread(_message, view, hold, delivery)
+            can_shrink = delivery.count > 1
+            if can_shrink and len(body) > self._max_bytes:
+                delivery.shorten(max(1, delivery.count * self._max_bytes // len(body)))
+                continue
+            try:
+                return await self._post_until_taken(http, hold, message_id, body, can_shrink=can_shrink)
+            except _TooLarge:
+                self._max_bytes = len(body) // 2
+                log.warning(
+                    "push_too_large", host=self._url.host, refused=len(body), max_bytes=self._max_bytes
+                )
 
     async def _post_until_taken(
-        self, http: httpx.AsyncClient, hold: Hold, message_id: str, body: str
+        self, http: httpx.AsyncClient, hold: Hold, message_id: str, body: str, *, can_shrink: bool
     ) -> None:
         is_first = True
 
@@ -83,7 +117,7 @@ class Endpoint:
             # Once the hold is lost the position cannot move, so giving the page up skips nothing.
             if is_first or await hold.still_stands():
                 is_first = False
-                await self._post(http, message_id, body)
+                await self._post(http, message_id, body, can_shrink=can_shrink)
 
         def wait(state: RetryCallState) -> float:
             error = error_of(state)
@@ -93,9 +127,10 @@ class Endpoint:
 
         await retried(attempt, lambda error: isinstance(error, _NotTaken), wait=wait, sleep=self._clock.sleep)
 
-    async def _post(self, http: httpx.AsyncClient, message_id: str, body: str) -> None:
+    async def _post(self, http: httpx.AsyncClient, message_id: str, body: str, *, can_shrink: bool) -> None:
         now = datetime.now(UTC)
         headers = {
+            **self._headers,
             "Content-Type": "application/json",
             "Accept-Encoding": "identity",
             "webhook-id": message_id,
@@ -117,9 +152,41 @@ class Endpoint:
         if answer.status_code == httpx.codes.GONE:
             cause = f"{self._url.host} answered 410 Gone, and so wants no more pages."
             raise MaterializerError(cause, "Push again to resume, or remove the consumer.")
+        if answer.status_code == httpx.codes.REQUEST_ENTITY_TOO_LARGE and can_shrink:
+            raise _TooLarge
         if not answer.is_success:
             cause = f"It answered {answer.status_code}. {_ADVICE.get(answer.status_code, '')}".strip()
             raise _NotTaken(cause, _seconds_in(answer.headers.get("retry-after", "")))
+
+
+def _message(view: str, hold: Hold, delivery: Delivery) -> tuple[str, str]:
+    """A page's id and body. The body is ASCII, so its length is its size."""
+    page = delivery.page
+    content = as_json(
+        {"view": view, "partition": page.partition, "orphaned": page.orphaned, **page_body(page)}
+    )
+    # The round makes the ids new after a rewind, whose pages must not pass for duplicates.
+    message_id = f"msg_{blake2b(f'{hold.round}{content}'.encode(), digest_size=16).hexdigest()}"
+    stamp = delivery.time.isoformat(timespec="milliseconds").replace("+00:00", "Z")
+    return message_id, f'{{"type":"view.changed","timestamp":"{stamp}","data":{content}}}'
+
+
+def _standing(hold: Hold, page: Page) -> tuple[object, ...]:
+    return hold.round, page.partition, page.has_more, page.as_of is None, page.orphaned
+
+
+def _checked_headers(lines: Sequence[str]) -> dict[str, str]:
+    headers: dict[str, str] = {}
+    for number, line in enumerate(lines, 1):
+        if not (match := _HEADER.fullmatch(line.strip())):
+            cause = f"--header number {number} is not a name, a colon and a value in ASCII on one line."
+            raise ConfigError(cause, "Write it as --header 'Authorization: Bearer TOKEN'.")
+        if _OWN_HEADERS.fullmatch(name := match[1]):
+            raise ConfigError(f"`push` sets the header {name} itself.", "Leave it out.")
+        if name.lower() in map(str.lower, headers):
+            raise ConfigError(f"The header {name} is given twice.", "Give its values once, with commas.")
+        headers[name] = match[2]
+    return headers
 
 
 def _seconds_in(retry_after: str) -> float:

@@ -2,8 +2,9 @@
 
 from collections.abc import AsyncGenerator
 from contextlib import AbstractAsyncContextManager, aclosing
+from dataclasses import dataclass, replace
 from datetime import datetime
-from typing import Any, NamedTuple
+from typing import Any
 
 from storage.consuming.hold import Hold
 from storage.consuming.renewal import renewing
@@ -11,13 +12,48 @@ from storage.reading.follow import News, read_patiently
 from storage.reading.log_stream import Listener
 from storage.reading.pages import Page
 from storage.reading.size import PageSize
-from storage.reading.version import parse_version
+from storage.reading.version import Version, parse_version
 
 
-class Delivery(NamedTuple):
+@dataclass
+class Delivery:
+    """A page on its way. The position moves past the `page` that it has when the next is asked for."""
+
     page: Page
     time: datetime
     """A time later than that of every earlier delivery to this consumer, by any process."""
+    since: Version | None
+
+    @property
+    def count(self) -> int:
+        """Of its rows and tombstones."""
+        return len(self.page.changed) + len(self.page.tombstones)
+
+    def shorten(self, count: int) -> None:
+        """Keep only so many rows and tombstones, at least one. The others come in later pages."""
+        page, end = self.page, parse_version(self.page.version)
+        assert end is not None and 0 < count < self.count
+        last = sorted([*(row.seq for row in page.changed), *(seq for _, seq in page.tombstones)])[count - 1]
+        began = end.settled if page.reset or self.since is None else self.since.began
+        self.page = replace(
+            page,
+            version=str(Version(end.epoch, last, began)),
+            changed=[row for row in page.changed if row.seq <= last],
+            tombstones=[each for each in page.tombstones if each.seq <= last],
+            has_more=True,
+            as_of=None,
+        )
+
+
+class ReadSize:
+    """How much to read for a consumer: not much more than it keeps, if it shortens its pages."""
+
+    def __init__(self, most: PageSize) -> None:
+        self._most = self.size = most
+
+    def learn(self, read: Page, delivery: Delivery) -> None:
+        rows = delivery.count if delivery.page is not read else self.size.limit
+        self.size = replace(self._most, limit=min(2 * rows, self._most.limit))
 
 
 async def deliveries(
@@ -46,14 +82,17 @@ async def pages_of(delivered: AsyncGenerator[Delivery, None]) -> AsyncGenerator[
 async def _while_held(
     hold: Hold, logs: Any, since: str | None, size: PageSize, listener: Listener
 ) -> AsyncGenerator[Delivery, None]:
-    news, doubts = News(hold.log), None
+    news, doubts, reading = News(hold.log), None, ReadSize(size)
     while True:
         noted, in_doubt, doubts = listener.noted, listener.doubts != doubts, listener.doubts
-        page = await read_patiently(hold.log, logs, parse_version(since), size, in_doubt=in_doubt)
+        version = parse_version(since)
+        page = await read_patiently(hold.log, logs, version, reading.size, in_doubt=in_doubt)
         if not (time := await hold.take_page(page.version)):
             return
         if news.tells(page):
-            yield Delivery(page, time)
+            yield (delivery := Delivery(page, time, version))
+            reading.learn(page, delivery)
+            page = delivery.page
         if page.version != since and not await hold.finish_page(page.version, is_last=not page.has_more):
             return
         since = page.version

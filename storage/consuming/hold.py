@@ -37,17 +37,18 @@ class Hold:
         self.round = ""
         self.is_idle = False
         """Whether the consumer has everything, and waits for a write."""
-        self._name = name
-        self._id = id_of(log, name)
+        self.name = name
+        self.id = id_of(log, name)
         self._what = f"the consumer {name!r} of {log.collection!r}"
-        self._max_tombstones = max_tombstones
+        self.max_tombstones = max_tombstones
         self._holder = secrets.token_hex(8)
         self._records = bookkeeping(log.db, CONSUMERS)
 
-    async def register(self) -> None:
+    async def register(self, *, of_all_partitions: bool = False) -> None:
         log = self.log
-        fields = {"format": FORMAT, "name": self._name, "head": log.head_id, "partition": log.form.partition}
+        fields = {"format": FORMAT, "name": self.name, "head": log.head_id, "partition": log.form.partition}
         fields |= {"collection": log.collection, "version": None, "round": new_round(), "holder": None}
+        fields |= {"all_partitions": True} if of_all_partitions else {}
         new = {"$mergeObjects": [{"$literal": fields}, {"current_at": "$$NOW"}, "$$ROOT"]}
         readable(await self._change({}, {"$replaceWith": new}, upsert=True))
 
@@ -57,11 +58,11 @@ class Hold:
         mine = {
             "holder": self._holder,
             "process": {"$literal": f"{socket.gethostname()}-{os.getpid()}"},
-            "max_tombstones": self._max_tombstones,
+            "max_tombstones": self.max_tombstones,
         }
         told = False
         while not (record := await self._change(free, {"$set": mine | self._renewal()})):
-            other = await self._patiently(lambda: resolved(self._records.find_one({"_id": self._id})))
+            other = await self.patiently(lambda: resolved(self._records.find_one({"_id": self.id})))
             if other is None:
                 raise StorageError(f"Someone removed {self._what}. Consume again to start it over.")
             if not told:
@@ -72,15 +73,18 @@ class Hold:
         version: str | None = record["version"]
         return version
 
-    async def take_page(self, version: str) -> datetime | None:
+    async def take_page(self, version: str | None) -> datetime | None:
         """Gives a time that rises with every call by any process, or None if the hold is lost."""
         fields = self._renewal() | {"taken_at": {"$max": ["$$NOW", {"$add": ["$taken_at", 1]}]}}
         self.is_idle = False
         record = await self._change(self._unchanged, {"$set": {**fields, "taken": version}})
         return record["taken_at"].replace(tzinfo=UTC) if record else None
 
-    async def finish_page(self, version: str, *, is_last: bool) -> bool:
-        fields = {"version": version, **({"current_at": "$taken_at"} if is_last else {})}
+    async def finish_page(self, version: str | None, *, is_last: bool) -> bool:
+        fields = {
+            "version": version,
+            **({"current_at": {"$ifNull": ["$taken_at", "$current_at"]}} if is_last else {}),
+        }
         return bool(await self._change(self._unchanged, {"$set": fields}))
 
     async def still_stands(self) -> bool:
@@ -88,12 +92,12 @@ class Hold:
 
     async def renew(self) -> None:
         with logging_failure(f"Renewing the lease on {self._what}"), pymongo.timeout(self.lease):
-            mine = {"_id": self._id, "holder": self._holder}
+            mine = {"_id": self.id, "holder": self._holder}
             await resolved(self._records.update_one(mine, [{"$set": self._renewal()}]))
 
     async def release(self) -> None:
         with logging_failure(f"Releasing {self._what}"), pymongo.timeout(_RELEASE_TIMEOUT):  # else it expires
-            mine = {"_id": self._id, "holder": self._holder}
+            mine = {"_id": self.id, "holder": self._holder}
             await resolved(self._records.update_one(mine, {"$set": {"holder": None}}))
 
     @property
@@ -106,12 +110,12 @@ class Hold:
 
     async def _change(self, condition: Document, stage: Document, *, upsert: bool = False) -> Any:
         query, options = (
-            {"_id": self._id, **condition},
+            {"_id": self.id, **condition},
             {"upsert": upsert, "return_document": ReturnDocument.AFTER},
         )
-        return await self._patiently(
+        return await self.patiently(
             lambda: resolved(self._records.find_one_and_update(query, [stage], **options))
         )
 
-    async def _patiently(self, attempt: Any) -> Any:
+    async def patiently(self, attempt: Any) -> Any:
         return await outlast(self.log.db, f"Keeping the position of {self._what}", attempt, may_retry)

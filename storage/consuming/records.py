@@ -1,4 +1,7 @@
-"""`storage.consumers`, which has a document for each consumer of each log."""
+"""`storage.consumers`, which has a document for each consumer of each log.
+
+A consumer of all partitions also has bookmarks there, which all_partitions.py describes.
+"""
 
 import secrets
 from collections.abc import Sequence
@@ -20,7 +23,7 @@ class Consumer:
     name: str
     partition: Any
     version: str | None
-    """The version of the last page that it has finished."""
+    """The version of the last page that it has finished, or None if it takes all partitions."""
     behind: int
     """How many row writes it has yet to receive. A row that was written twice counts twice."""
     lag_seconds: float
@@ -57,14 +60,22 @@ async def consumers_by_owner(db: Database, owners: Sequence[str] | None = None) 
 
 async def rewind(log: Log, name: str, to: str | None) -> None:
     version = parse_version(to)
+    records, own = bookkeeping(log.db, CONSUMERS), {"_id": id_of(log, name)}
+    if version and await resolved(records.find_one({**own, "all_partitions": True})):
+        raise StorageError(
+            f"The consumer {name!r} takes all partitions, and a version is of only one. "
+            "Rewind it with no version, and it gets everything again."
+        )
     change = {"$set": {"version": version and str(version), "round": new_round()}}
-    result = await resolved(bookkeeping(log.db, CONSUMERS).update_one({"_id": id_of(log, name)}, change))
+    result = await resolved(records.update_one(own, change))
     if not result.matched_count:
         raise await _unknown(log, name)
 
 
 async def remove(log: Log, name: str) -> None:
-    result = await resolved(bookkeeping(log.db, CONSUMERS).delete_one({"_id": id_of(log, name)}))
+    records = bookkeeping(log.db, CONSUMERS)
+    result = await resolved(records.delete_one({"_id": id_of(log, name)}))
+    await resolved(records.delete_many({"of": id_of(log, name)}))
     if not result.deleted_count:
         raise await _unknown(log, name)
 
@@ -89,22 +100,39 @@ def _goes_on(version: Version, head: Document) -> bool:
 
 async def _read(db: Database, which: Document, of_heads: Document) -> list[tuple[Document, Consumer]]:
     pipeline: list[Document] = [
-        {"$match": which},
+        {"$match": {**which, "of": {"$exists": False}}},
         {"$sort": {"_id": 1}},
         {"$lookup": {"from": LOGS, "localField": "head", "foreignField": "_id", "as": "head"}},
         {"$match": of_heads},
         {"$set": {"head": {"$ifNull": [{"$first": "$head"}, {}]}, "now": "$$NOW"}},
     ]
     return [
-        (record["head"], _described(record))
+        (record["head"], _described(record, await _behind(db, record)))
         for record in await aggregate(bookkeeping(db, CONSUMERS), pipeline)
     ]
 
 
-def _described(record: Document) -> Consumer:
-    head, version, now = record["head"], parse_version(record["version"]), record["now"]
-    passed = version.position if head and version and _goes_on(version, head) else 0
-    behind = int(head.get("counter", 0) - passed)
+async def _behind(db: Database, record: Document) -> int:
+    if not record.get("all_partitions"):
+        head, version = record["head"], parse_version(record["version"])
+        passed = version.position if head and version and _goes_on(version, head) else 0
+        return int(head.get("counter", 0) - passed)
+    bookmarks = [
+        {"$match": {"of": record["_id"], "round": record["round"]}},
+        {"$project": {"log": {"head": "$head", "epoch": "$epoch"}, "passed": "$position"}},
+    ]
+    pipeline: list[Document] = [
+        {"$match": {"collection": record["collection"], "partition": {"$ne": None}}},
+        {"$project": {"log": {"head": "$_id", "epoch": "$epoch"}, "counter": 1}},
+        {"$unionWith": {"coll": CONSUMERS, "pipeline": bookmarks}},
+        {"$group": {"_id": "$log", "counter": {"$sum": "$counter"}, "passed": {"$sum": "$passed"}}},
+        {"$group": {"_id": None, "behind": {"$sum": {"$max": [0, {"$subtract": ["$counter", "$passed"]}]}}}},
+    ]
+    return sum(int(each["behind"]) for each in await aggregate(bookkeeping(db, LOGS), pipeline))
+
+
+def _described(record: Document, behind: int) -> Consumer:
+    now = record["now"]
     lag = max(0.0, (now - record["current_at"]).total_seconds()) if behind else 0.0
     holder = record["process"] if record["holder"] and record["expires"] > now else None
     return Consumer(record["name"], record["partition"], record["version"], behind, lag, holder)

@@ -53,7 +53,7 @@ async def pages(
             notice = None if page.has_more else listener.notice
 
 
-async def read_patiently(log: Log, logs: Any, since: Version | None, size: PageSize, **options: bool) -> Page:
+async def read_patiently(log: Log, logs: Any, since: Version | None, size: PageSize, **options: Any) -> Page:
     """Read a page, waiting out a failover."""
     read = partial(read_page, log, logs, since, size, **options)
     return await outlast(log.db, f"Reading the changes of {log.collection!r}", read, may_retry)

@@ -71,6 +71,8 @@ class Listener(ABC):
 
     def __init__(self, log: Log) -> None:
         self.log = log
+        self.touched: set[str] | None = None
+        """If it is a set before the listener is entered, any log's event wakes it and adds that log's id."""
         self.wakes = 0
         self.finishes = 0
         """How often the log that it shares with the other partitions has become finished."""
@@ -132,6 +134,7 @@ class LogStream:
         self._listeners: dict[str, set[Listener]] = {}
         self._sharing: dict[str | None, set[Listener]] = {}
         """The same listeners, by the id of the log that theirs shares with other partitions."""
+        self._of_all_logs: set[Listener] = set()
         self._stream: Any = None
 
     @classmethod
@@ -142,6 +145,8 @@ class LogStream:
             stream: Self = cls._existing.get(key) or cls(db, key)
             stream._listeners.setdefault(listener.log.id, set()).add(listener)
             stream._sharing.setdefault(shared_id(listener.log), set()).add(listener)
+            if listener.touched is not None:
+                stream._of_all_logs.add(listener)
             cls._existing[key] = stream
         return stream
 
@@ -149,6 +154,7 @@ class LogStream:
         with self._mutex:
             _remove(self._listeners, listener.log.id, listener)
             _remove(self._sharing, shared_id(listener.log), listener)
+            self._of_all_logs.discard(listener)
             if self._listeners:
                 return
             self._retire()
@@ -196,6 +202,13 @@ class LogStream:
         log_id = str(event["documentKey"]["_id"]).partition("/")[0]
         with self._mutex:
             sharing = tuple(self._sharing.get(log_id, ())) if event.get("unfinished") is False else ()
+            of_all_logs = tuple(self._of_all_logs)
+        for listener in of_all_logs:
+            assert listener.touched is not None
+            listener.touched.add(log_id)
+            if event.get("unfinished") is False and log_id == listener.log.id:
+                listener.tell_of_finish(cause)
+            listener.wake(cause)
         for listener in sharing:
             listener.tell_of_finish(cause)
         listeners = self._listening(log_id)
@@ -204,7 +217,7 @@ class LogStream:
             if not ("txnNumber" in event and time == listener.last_time):
                 listener.last_time, listener.notice = time, event.get(NOTICE)
                 listener.wake(cause)
-        return bool(listeners or sharing)
+        return bool(listeners or sharing or of_all_logs)
 
     def _doubt(self, concerns: Callable[[Log], bool]) -> bool:
         cause = object()

@@ -2,14 +2,15 @@
 
 from bisect import bisect_right
 from dataclasses import dataclass, field
+from functools import partial
 from hashlib import blake2b
 from operator import itemgetter
-from typing import Any, Generic, NamedTuple
+from typing import Any, Generic, NamedTuple, Self
 
 import bson
 from bson import Timestamp
 
-from storage.log import LOGS, Log, LogState
+from storage.log import IDENTITY, LOGS, Log, LogState
 from storage.reading.shared_log import shared_id, time_of_no_rows, time_of_rows
 from storage.reading.size import WITH_SIZE, PageSize
 from storage.reading.version import Version
@@ -25,9 +26,21 @@ class Row(NamedTuple, Generic[V]):
     value: V
 
 
-class Tombstone(NamedTuple):
+class _Deletion(NamedTuple):
     key: str | None
     seq: int
+
+
+class Tombstone(_Deletion):
+    """A deleted row. It unpacks as its key and its number."""
+
+    identity: Any
+    """The value that the key was made from, or None if the stored row did not have it."""
+
+    def __new__(cls, key: str | None, seq: int, identity: Any = None) -> Self:
+        tombstone = super().__new__(cls, key, seq)
+        tombstone.identity = identity
+        return tombstone
 
 
 @dataclass(frozen=True)
@@ -47,35 +60,69 @@ class Page(Generic[V]):
     as_of: Timestamp | None = None
     orphaned: bool = False
     """The view that wrote these rows has been removed or has moved, so no daemon keeps them current."""
+    partition: Any = None
+    """The partition of all its rows and tombstones."""
 
     @property
     def deleted(self) -> list[str]:
         return [tombstone.key for tombstone in self.tombstones if tombstone.key is not None]
 
 
+class Moment(NamedTuple):
+    """The bookkeeping of some logs at one cluster time."""
+
+    time: Timestamp
+    records: list[Document]
+
+    def states(self, log: Log) -> tuple[LogState, LogState]:
+        return _states(log, self.records)
+
+    def has_news(self, log: Log, since: Version | None) -> bool:
+        """Whether a page after `since` can have rows or tombstones."""
+        head = next((each for each in self.records if each["_id"] == log.head_id), None)
+        if head is None or since is None:
+            return head is not None
+        return (since.epoch, since.position) != (head["epoch"], head["counter"])
+
+
 async def read_page(
-    log: Log, logs: Any, since: Version | None, size: PageSize, *, in_doubt: bool = False, values: bool = True
+    log: Log,
+    logs: Any,
+    since: Version | None,
+    size: PageSize,
+    *,
+    in_doubt: bool = False,
+    values: bool = True,
+    moment: Moment | None = None,
 ) -> Page:
     """`logs` is the bookkeeping collection with the reader's own codec and read preference.
 
-    A reader `in_doubt` has cause to think that a collection was dropped or replaced.
+    A reader `in_doubt` has cause to think that a collection was dropped or replaced. With a `moment`, the
+    page is as of its time.
     """
     form = await log.locate()
-    state, shared, entries = await _snapshot(log, logs, since, size, values)
-    if since is not None and _may_be_stale(state, since):
-        state, shared, entries = await _snapshot(log, logs, since, size, values, after=await _present(log))
+    snapshot = partial(_snapshot, log, logs, since, size, values)
+    if moment is None:
+        state, shared, entries = await snapshot()
+        if since is not None and may_be_stale(state, since):
+            state, shared, entries = await snapshot(afterClusterTime=await present(log))
+    elif moment.has_news(log, since):
+        state, shared, entries = await snapshot(atClusterTime=moment.time)
+    else:
+        (state, shared), entries = moment.states(log), []
     head = state.head
     if head is None or (form.partition is not None and head["partition_field"] != form.partition_field):
         log.located = False
         if await log.locate() != form:
-            return await read_page(log, logs, since, size, in_doubt=in_doubt, values=values)
+            return await read_page(log, logs, since, size, in_doubt=in_doubt, values=values, moment=moment)
         as_of = time_of_no_rows(shared) if head is None else None
-        return Page(str(Version("", 0)), reset=since is None or since.epoch != "", as_of=as_of)
+        reset = since is None or since.epoch != ""
+        return Page(str(Version("", 0)), reset=reset, as_of=as_of, partition=form.partition)
     entries.sort(key=_number)
     complete = since is not None and not in_doubt and _has_no_gap(state, since, entries, size.limit)
     epoch = head["epoch"] if complete else await _epoch(log, head)
     if since is not None and (since.epoch != epoch or not head["floor"] <= since.settled <= head["counter"]):
-        return await read_page(log, logs, None, size, values=values)
+        return await read_page(log, logs, None, size, values=values, moment=moment)
 
     place = since or Version(epoch, 0, began=state.horizon)
     horizon = max(state.horizon, place.settled)
@@ -87,7 +134,7 @@ async def read_page(
     mark = state.mark if state.finished and epoch == head["epoch"] and not has_more else None
     as_of = time_of_rows(state, shared) if mark and position >= mark["last"] else None
     version = str(place._replace(position=position))
-    return Page(version, changed, tombstones, since is None, has_more, as_of, state.orphaned)
+    return Page(version, changed, tombstones, since is None, has_more, as_of, state.orphaned, form.partition)
 
 
 def page_in(notice: Document, log: Log, logs: Any, since: Version | None, size: PageSize) -> Page | None:
@@ -105,7 +152,7 @@ def page_in(notice: Document, log: Log, logs: Any, since: Version | None, size: 
         return None
     changed, tombstones = _decoded(log, logs, bson.decode_all(b"".join(entries), logs.codec_options))
     version = Version(since.epoch, since.position + len(entries))
-    return Page(str(version), changed, tombstones, as_of=notice["as_of"])
+    return Page(str(version), changed, tombstones, as_of=notice["as_of"], partition=log.form.partition)
 
 
 def _decoded(log: Log, logs: Any, entries: list[Document]) -> tuple[list[Row[Any]], list[Tombstone]]:
@@ -114,43 +161,61 @@ def _decoded(log: Log, logs: Any, entries: list[Document]) -> tuple[list[Row[Any
         if "_ord" in entry:
             changed.append(Row(entry["_key"], entry["_seq"], load(entry, codec)))
         else:
-            tombstones.append(Tombstone(entry.get("_key"), entry["_seq"]))
+            tombstones.append(Tombstone(entry.get("_key"), entry["_seq"], _identity_in(entry, codec)))
     return changed, tombstones
 
 
+def _identity_in(tombstone: Document, codec: Any) -> Any:
+    if IDENTITY not in tombstone:
+        return None
+    # Text that is not UTF-8 is spelled as in the key, so that deleting such a row always helps a reader.
+    if codec.unicode_decode_error_handler == "strict":
+        codec = codec.with_options(unicode_decode_error_handler="backslashreplace")
+    return bson.decode(tombstone[IDENTITY], codec)["k"]
+
+
 async def _snapshot(
-    log: Log, logs: Any, since: Version | None, size: PageSize, values: bool, after: Timestamp | None = None
+    log: Log, logs: Any, since: Version | None, size: PageSize, values: bool, **when: Timestamp
 ) -> tuple[LogState, LogState, list[Document]]:
     """The log's bookkeeping, that of the shared log, and the next rows and tombstones, as of one moment."""
 
     def first(collection: str, query: Document) -> Document:
-        keys = {"$project": {"_id": 0, "_key": 1, "_seq": 1, "_ord": 1}}
+        keys = {"$project": {"_id": 0, "_key": 1, "_seq": 1, "_ord": 1, IDENTITY: 1}}
         stages: list[Document] = [{"$sort": {"_seq": 1}}, {"$limit": size.limit + 1}]
         stages += [] if values and collection == log.collection else [keys]
         stages += [WITH_SIZE] if collection == log.collection else []
         return {"$unionWith": {"coll": collection, "pipeline": [{"$match": query}, *stages]}}
 
-    of_shared = [f"{shared}/head", f"{shared}/mark"] if (shared := shared_id(log)) else []
-    wanted = {"$or": [log.documents, {"_id": {"$in": of_shared}}]} if shared else log.documents
-    pipeline: list[Document] = [{"$match": wanted}]
+    pipeline: list[Document] = [{"$match": records_of(log)}]
     if since is not None:
         pipeline.append(first(log.tombstones, {**log.form.scope, "_seq": {"$gt": since.settled}}))
     pipeline.append(first(log.collection, log.form.rows(seq={"$gt": since.position if since else 0})))
-    concern = {"level": "snapshot", **({"afterClusterTime": after} if after else {})}
-    found = await size.fetch(logs, pipeline, readConcern=concern)
+    found = await size.fetch(logs, pipeline, readConcern={"level": "snapshot", **when})
     entries = [each for each in found if "_seq" in each]
-    records = [each for each in found if "_seq" not in each]
-    own = LogState.of(each for each in records if each["_id"] not in of_shared)
-    return own, LogState.of(each for each in records if each["_id"] in of_shared), entries
+    return *_states(log, [each for each in found if "_seq" not in each]), entries
 
 
-def _may_be_stale(state: LogState, since: Version) -> bool:
+def records_of(log: Log) -> Document:
+    """The filter for the bookkeeping that a page needs: the log's own, and that of the shared log."""
+    if (shared := shared_id(log)) is None:
+        return log.documents
+    return {"$or": [log.documents, {"_id": {"$in": [f"{shared}/head", f"{shared}/mark"]}}]}
+
+
+def _states(log: Log, records: list[Document]) -> tuple[LogState, LogState]:
+    def of(log_id: str | None) -> LogState:
+        return LogState.of(each for each in records if each["_id"].startswith(f"{log_id}/"))
+
+    return of(log.id), of(shared_id(log))
+
+
+def may_be_stale(state: LogState, since: Version) -> bool:
     """A secondary, or a primary just after its election, can show less than the reader has already seen."""
     epoch = state.head["epoch"] if state.head else ""
     return since.epoch not in ("", epoch) or state.horizon < since.settled
 
 
-async def _present(log: Log) -> Timestamp:
+async def present(log: Log) -> Timestamp:
     """The time of the primary's last write."""
     reply = await resolved(
         log.db.command({"find": LOGS, "filter": {"_id": log.head_id}}, codec_options=CODEC)

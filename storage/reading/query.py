@@ -29,6 +29,11 @@ def stored_path(path: str) -> str:
     return "_kid" + path[3:] if path.split(".")[0] == "_id" else path
 
 
+def row_path(path: str) -> str:
+    """The inverse of `stored_path`."""
+    return "_id" + path[4:] if path.split(".")[0] == "_kid" else path
+
+
 def has_own_ids(form: Form) -> bool:
     return form.partition is None
 

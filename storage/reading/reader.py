@@ -10,6 +10,7 @@ from bson.codec_options import CodecOptions, DatetimeConversion
 from pymongo import ReadPreference
 
 from storage.consuming import records
+from storage.consuming.all_partitions import deliveries_of_all
 from storage.consuming.deliveries import deliveries, pages_of
 from storage.consuming.hold import Hold
 from storage.errors import StorageError
@@ -20,6 +21,7 @@ from storage.reading.pages import Page, Row, read_page
 from storage.reading.query import Sort, has_own_ids, sort_keys, within
 from storage.reading.size import MAX_BYTES, PageSize
 from storage.reading.version import parse_version
+from storage.reading.wakeup import BlockingWakeup, Wakeup
 from storage.server.bound_sessions import unbound, unbound_read, unbound_write
 from storage.server.driver import Database, Document, find, resolved
 from storage.values.keys import RowKey, default_row_key, possible_keys
@@ -79,9 +81,10 @@ class Reader(Generic[V]):
         return self._each_typed(pages(self._log, self._logs_on_primary, parse_version(since), size, listener))
 
     def _consumed(
-        self, hold: Hold, size: PageSize, listener: AbstractAsyncContextManager[Listener]
+        self, hold: Hold, size: PageSize, listener: Wakeup | BlockingWakeup, all_partitions: bool
     ) -> AsyncGenerator[Page[V], None]:
-        return self._each_typed(pages_of(deliveries(hold, self._logs_on_primary, size, listener)))
+        deliver = deliveries_of_all if all_partitions else deliveries
+        return self._each_typed(pages_of(deliver(hold, self._logs_on_primary, size, listener)))
 
     @property
     def _logs_on_primary(self) -> Any:

@@ -3,14 +3,18 @@
 A view with `partition_by` has such a log. See `storage/writing/partition_logs.py`.
 """
 
+from functools import lru_cache, partial
+
 from bson import Timestamp
 
 from storage.log import Log, LogState, log_id
 
+_id_of_all = lru_cache(maxsize=1024)(partial(log_id, partition=None))
+
 
 def shared_id(log: Log) -> str | None:
     """The id of the log that this one would share with the other partitions, or None if it is of none."""
-    return None if log.form.partition is None else log_id(log.collection, None)
+    return None if log.form.partition is None else _id_of_all(log.collection)
 
 
 def time_of_rows(own: LogState, shared: LogState) -> Timestamp | None:

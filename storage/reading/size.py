@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
+from storage.log import IDENTITY
 from storage.server.driver import Document, resolved
 
 MAX_BYTES = 8_000_000
@@ -54,4 +55,5 @@ class PageSize:
 
 
 def _size_of_tombstone(tombstone: Document) -> int:
-    return _TOMBSTONE_WITHOUT_KEY + len(str(tombstone.get("_key", "")).encode())
+    key, identity = str(tombstone.get("_key", "")).encode(), tombstone.get(IDENTITY, b"")
+    return _TOMBSTONE_WITHOUT_KEY + len(key) + len(identity)

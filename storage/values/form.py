@@ -15,7 +15,7 @@ from bson.errors import BSONError
 from storage.server.driver import CODEC, Document
 from storage.values import raw
 from storage.values.decoded import decode_exactly
-from storage.values.keys import canonical
+from storage.values.keys import canonical, default_row_key, key_of_wrapped, plain_key
 from storage.values.raw import Encoded, Tagged, Wrapped
 
 DEFAULT_PARTITION_FIELD = "_part"
@@ -95,6 +95,14 @@ class Form:
         if self.partition is None and _can_be_id(identity):
             return identity
         return raw.wrap(raw.embedded(raw.framed(self._start_of_id + _key_element(key))))
+
+    def identity_in(self, stored: Encoded, key: str) -> Wrapped | None:
+        """A stored row's identity, if that is the document's `_id` or the row's own. `key` is its key."""
+        fields = raw.fields(stored)
+        if self.partition is None and _can_be_id(identity := raw.wrap(fields[b"_id"])):
+            return identity
+        identity = raw.wrap(fields.get(b"_kid", _TAGGED_NO_ID))
+        return identity if key_of_wrapped(identity, default_row_key) == plain_key(key) else None
 
     def store_raw(self, key: str, stored_id: Wrapped, row: Encoded) -> Encoded:
         """The document for a row, without its numbers."""

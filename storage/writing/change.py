@@ -7,7 +7,7 @@ from storage.errors import Overtaken
 from storage.server.statements import Write
 from storage.values import raw
 from storage.values.numbered import as_read, compare, identifiers, without_number
-from storage.values.raw import Encoded
+from storage.values.raw import Encoded, Wrapped
 
 _CHECKED_ONE_BY_ONE = 50
 
@@ -28,10 +28,12 @@ class Change(NamedTuple):
     """The `_seq` of the row that it replaces or removes."""
     prefix: str = ""
     """Tells its log, where one writer has those of many partitions."""
+    identity: Wrapped | None = None
+    """That of the row which it removes, for the tombstone."""
 
     @property
     def size(self) -> int:
-        return len(self.body or b"") + len(self.old or b"")
+        return len(self.body or b"") + len(self.old or b"") + len(self.identity or b"")
 
 
 def put(key: str, document: Encoded, stored: Encoded | None, *, renumber: bool = False) -> Change | None:
@@ -52,10 +54,10 @@ def put(key: str, document: Encoded, stored: Encoded | None, *, renumber: bool =
     )
 
 
-def removal(stored: Encoded) -> Change:
+def removal(stored: Encoded, identity: Wrapped | None = None) -> Change:
     """The change that removes a stored document, of which `_id`, `_key` and `_seq` are enough."""
     stored_id, key, number = identifiers(stored)
-    return Change(key, None, as_read(stored_id, number), number=number)
+    return Change(key, None, as_read(stored_id, number), number=number, identity=identity)
 
 
 def row_writes(collection: str, changes: Sequence[Change], *, replace: bool = True) -> Sequence[Write]:

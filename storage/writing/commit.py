@@ -11,13 +11,14 @@ from bson import Int64, Timestamp
 from tenacity import stop_after_attempt
 
 from storage.errors import OwnershipLost, ReservationExpired
-from storage.log import LOGS, NOTICE, Log
+from storage.log import IDENTITY, LOGS, NOTICE, Log
 from storage.server.driver import Document, pause
 from storage.server.logger import logging_failure
 from storage.server.retries import retried
 from storage.server.statements import Write
 from storage.server.transaction import Backoff, Transact, transact
 from storage.values.numbered import numbered
+from storage.values.raw import Wrapped
 from storage.writing.change import Change, row_writes
 from storage.writing.numbers import Reservation, release, take
 from storage.writing.prune import prune
@@ -192,11 +193,16 @@ def _notice(head: Document, mark: Mark, changes: Sequence[Change]) -> Document |
     """What a read of the next page would find after this commit, if that is little and sure."""
     if len(changes) > _CHANGES_IN_A_NOTICE or len({change.key for change in changes}) < len(changes):
         return None
-    if sum(len(change.body or change.key or "") for change in changes) > _BYTES_IN_A_NOTICE:
+    if (
+        sum(len(each.body or each.key or "") + len(each.identity or b"") for each in changes)
+        > _BYTES_IN_A_NOTICE
+    ):
         return None
     entries = [
-        numbered(body, number, place) if body else bson.encode({"_key": key, "_seq": Int64(number)})
-        for number, (key, body, _, place, *_) in enumerate(changes, head["counter"] + 1)
+        numbered(each.body, number, each.place)
+        if each.body
+        else bson.encode(_as_read(each.key, number, each.identity))
+        for number, each in enumerate(changes, head["counter"] + 1)
     ]
     as_of = None if mark.unfinished else mark.as_of
     return {"epoch": head["epoch"], "after": head["counter"], "as_of": as_of, "entries": entries}
@@ -222,7 +228,7 @@ class Numbered:
             key, body, old, place, in_place = change[:5]
             if body is None:
                 self._rows.append(change)
-                self._tombstones.append(tombstone(log, key, number))
+                self._tombstones.append(tombstone(log, key, number, change.identity))
                 continue
             self._rows.append(Change(key, numbered(body, number, place), old, place, in_place))
             if may_be_buried and place is None and key is not None:
@@ -238,8 +244,13 @@ class Numbered:
         ]
 
 
-def tombstone(log: Log, key: str | None, number: int) -> Document:
-    when = {"_seq": Int64(number), "_at": datetime.now(UTC)}
+def tombstone(log: Log, key: str | None, number: int, identity: Wrapped | None = None) -> Document:
+    common = {**log.form.scope, "_at": datetime.now(UTC)}
     if key is None:
-        return {"_id": f"{log.id}/{number}", **log.form.scope, **when}
-    return {"_id": log.form.id_of_key(key), **log.form.scope, "_key": key, **when}
+        return {"_id": f"{log.id}/{number}", **common, "_seq": Int64(number)}
+    return {"_id": log.form.id_of_key(key), **common, **_as_read(key, number, identity)}
+
+
+def _as_read(key: str | None, number: int, identity: Wrapped | None) -> Document:
+    """The fields of a tombstone that a page needs."""
+    return {"_key": key, "_seq": Int64(number), **({IDENTITY: bytes(identity)} if identity else {})}

@@ -25,7 +25,7 @@ from storage.writing.change import Change, put, removal
 from storage.writing.commit import commit
 from storage.writing.edits import GROUP_ROWS, Edit, groups
 
-_BOOKKEEPING_ONLY = {"_key": 1, "_seq": 1, "_ord": 1}
+_BOOKKEEPING_ONLY = {"_key": 1, "_seq": 1, "_ord": 1, "_kid": 1}
 
 
 class Numbers(NamedTuple):
@@ -155,7 +155,10 @@ class Writer:
         old = {**which, "_seq": {"$not": {"$gt": last, "$lte": head["counter"]}}}
         found = await self._find(old, projection=_BOOKKEEPING_ONLY, limit=GROUP_ROWS)
         changes = [
-            removal(data) if is_row(fields) else Change(None, None, as_found(data)) for data, fields in found
+            removal(data, self._log.form.identity_in(data, fields["_key"]))
+            if is_row(fields)
+            else Change(None, None, as_found(data))
+            for data, fields in found
         ]
         return len(await self._commit(head, changes))
 
@@ -199,7 +202,9 @@ def claim_keys(log: Log, head: Document, keys: Sequence[str]) -> Write:
 
 def _change(form: Form, edit: Edit, stored: _Stored | None) -> Change | None:
     if edit.value is None:
-        return Change(edit.key, None, as_found(stored.data)) if stored else None
+        if stored is None:
+            return None
+        return Change(edit.key, None, as_found(stored.data), identity=form.identity_in(stored.data, edit.key))
     stored_id = stored.id if stored else form.stored_id_raw(edit.key, edit.identity)
     document = form.store_raw(edit.key, stored_id, edit.value)
     if form.partition is not None and b"_kid" not in (fields := raw.fields(document)):

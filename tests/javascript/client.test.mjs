@@ -6,27 +6,31 @@ import { createServer } from "node:http";
 import { test } from "node:test";
 import { follow, parse } from "../../materializer/web/javascript/client.js";
 
+const AS_OF = { $timestamp: { t: 1, i: 1 } };
 const page = (version, rows, fields = {}) => {
   const changed = Object.entries(rows).map(([key, value]) => ({ key, value }));
-  return JSON.stringify({ version, changed, deleted: [], state: "ok", has_more: false, as_of: null, ...fields });
+  return JSON.stringify({ version, changed, deleted: [], state: "ok", has_more: false, as_of: AS_OF, ...fields });
 };
-const event = (...parts) => `data: ${page(...parts)}\r\n\r\n`;
+const entry = (version, rows, fields) => page(version, rows, { view: "a/b?", partition: null, ...fields });
+const message = (...entries) => `data: {"views":[${entries}]}\r\n\r\n`;
+const event = (...parts) => message(entry(...parts));
 
 async function following(t, options) {
   const server = createServer().listen(0, "127.0.0.1");
   await once(server, "listening");
   const [requests, told] = [on(server, "request"), new EventEmitter()];
   const snapshots = on(told, "snapshot");
-  const copy = follow(`http://127.0.0.1:${server.address().port}/behind/proxy`, "a/b?", options);
+  const daemon = `http://127.0.0.1:${server.address().port}/behind/proxy`;
+  const copy = follow(daemon, "a/b?", options);
   const unsubscribe = copy.subscribe((snapshot) => told.emit("snapshot", snapshot));
   t.after(() => (unsubscribe(), server.close().closeAllConnections()));
   const next = async () => (await snapshots.next()).value[0];
-  assert.deepEqual(await next(), { rows: new Map(), live: false, state: null, error: null });
+  assert.deepEqual(await next(), { rows: new Map(), list: [], live: false, state: null, error: null });
   async function request(status = 200, type = "text/event-stream") {
     const [{ url, headers }, response] = (await requests.next()).value;
     return { url, headers, response: response.writeHead(status, { "Content-Type": type }) };
   }
-  return { copy, unsubscribe, next, request };
+  return { daemon, copy, unsubscribe, next, request };
 }
 
 test("a silent connection is given up, and the next resumes after the last whole message", async (t) => {
@@ -40,7 +44,7 @@ test("a silent connection is given up, and the next resumes after the last whole
   });
   const { next, request } = await following(t, { patience });
   const { url, response } = await request();
-  assert.equal(url, "/behind/proxy/views/-/events?name=a%2Fb%3F");
+  assert.equal(url, "/behind/proxy/events?view=a%2Fb%3F");
   for (const byte of Buffer.from(`: ping\r\n\r\n${event("v1", { é: 1 })}data: {"vers`)) response.write(Buffer.of(byte));
   const first = await next();
   assert.deepEqual([first.rows, first.live], [new Map([["é", 1]]), true]);
@@ -59,9 +63,12 @@ test("old rows stay until a reset is whole, and a later subscriber resumes", asy
   const { copy, unsubscribe, next, request } = await following(t);
   const { response } = await request();
   response.write(event("v1", { a: 1, b: 2 }, { reset: true }));
-  const { rows } = await next();
-  response.write(event("w1", { b: 3 }, { reset: true, has_more: true }) + event("w2", {}, { state: "building" }));
-  for (const state of ["ok", "building"]) assert.deepEqual(await next(), { rows, live: false, state, error: null });
+  const { rows, list } = await next();
+  // The daemon learns of the rebuild a moment after the reset.
+  for (const [state, reset] of [["ok", true], ["building", false]]) {
+    response.write(event("w1", { b: 3 }, { reset, state, as_of: null }));
+    assert.deepEqual(await next(), { rows, list, live: false, state, error: null });
+  }
   response.write(event("w3", { c: 4 }));
   assert.deepEqual(Object.fromEntries((await next()).rows), { b: 3, c: 4 });
   assert.deepEqual(Object.fromEntries(rows), { a: 1, b: 2 });
@@ -187,10 +194,108 @@ test("an idle copy notices another user, and a token function that hangs", { tim
 
 test("a token function that is another user at each call is told so", async (t) => {
   let calls = 0;
-  const { next, request } = await following(t, { token: () => jwt({ call: calls++ }) });
-  for (let left = 4; left; left--) (await request()).response.write(event("v1", { a: 1 }, { reset: true }));
+  const { next } = await following(t, { token: () => jwt({ call: calls++ }) });
   const { rows, error } = await next();
   assert.deepEqual([rows.size, /other claims at each call/.test(error.message)], [0, true]);
+});
+
+/** Makes the three seconds for which a copy stays live pass at once. */
+function endGrace(t) {
+  const [now, realTimeout] = [performance.now.bind(performance), setTimeout];
+  let calls = 0;
+  t.mock.method(performance, "now", () => now() + 3000 * calls++);
+  t.mock.method(globalThis, "setTimeout", (callback, ms) => realTimeout(callback, ms === 3000 ? 1 : ms));
+}
+
+test("a renewal keeps a copy live, though the first new token is late", { timeout: 20_000 }, async (t) => {
+  const { user, response, request, next } = await signedIn(t, true);
+  response.end();
+  (await request(401, "application/json")).response.end('{"error": "Expired.", "error_code": "unauthorized"}');
+  user.token = jwt({ org: "acmé", exp: 2 });
+  const renewed = await request();
+  assert.equal(renewed.headers.authorization, `Bearer ${user.token}`);
+  renewed.response.write(event("acme2", { secret: 2 }));
+  const { list, live, error } = await next();
+  assert.deepEqual([list, live, error], [[2], true, null]);
+});
+
+test("a copy is stale soon if no new connection answers", { timeout: 20_000 }, async (t) => {
+  const { response, next } = await signedIn(t, false);
+  endGrace(t);
+  response.end();
+  const { rows, live } = await next();
+  assert.deepEqual([rows.size, live], [1, false]);
+});
+
+test("a copy is stale soon while its token function hangs", { timeout: 20_000 }, async (t) => {
+  const { user, response, next } = await signedIn(t, true);
+  endGrace(t);
+  user.token = new Promise(() => {});
+  response.write(event("acme2", { secret: 2 }));
+  const { list, live } = await next();
+  assert.deepEqual([list, live], [[1], false]);
+});
+
+test("views that are together wait for each other, and change in one tick", { timeout: 20_000 }, async (t) => {
+  const { daemon, copy, response: first, request, next } = await signedIn(t, true);
+  const other = follow(daemon, "other", { token: async () => ACME });
+  const seen = [];
+  const note = () => seen.push(`${copy.getSnapshot().list} ${other.getSnapshot().list}`);
+  t.after(other.subscribe(note));
+  const { url, response } = await request();
+  assert.match(url, /view=a%2Fb%3F&view=other&since=acme1\.0$/);
+  if (!first.closed) await once(first, "close");
+  const member = (rows, fields) => entry("v", rows, { together: "g", ...fields });
+  const both = (value, fields) => message(member({ secret: value }), member({ n: value }, { view: "other", ...fields }));
+  response.write(both(2));
+  assert.deepEqual((await next()).list, [2]);
+  t.after(copy.subscribe(note));
+  response.write(both(3, { has_more: true, as_of: null }) + both(4, { as_of: null }) + both(5));
+  const { list, live } = await next();
+  assert.deepEqual([list, live], [[5], true]);
+  assert.deepEqual([...new Set(seen)], ["1 ", "2 2", "5 5"]);
+});
+
+test("a made-up token with a user's claims gets nothing of that user's connection", { timeout: 20_000 }, async (t) => {
+  const { daemon, request } = await signedIn(t, false);
+  const madeUp = `${ACME}x`;
+  const seen = keysSeen(t, follow(daemon, "a/b?", { token: madeUp }));
+  const { url, headers } = await request();
+  assert.deepEqual([headers.authorization, url.includes("since"), seen()], [`Bearer ${madeUp}`, false, []]);
+});
+
+test("reached waits for the rows, through a daemon that fails", { timeout: 20_000 }, async (t) => {
+  const { copy, response, request, next } = await signedIn(t, false);
+  const reaching = copy.reached({ $timestamp: String((7n << 32n) + 3n) }).then(() => copy.getSnapshot().list);
+  (await request(502, "text/html")).response.end();
+  const wait = await request(200, "application/json");
+  assert.match(wait.url, /proxy\/views\/-\/wait\?name=a%2Fb%3F&after=7\.3&timeout=\d+ms$/);
+  wait.response.end('{"version": "1-ab-10-0"}');
+  for (const position of [9, 10]) {
+    response.write(event(`1-ab-${position}-0`, { secret: position }));
+    await next();
+  }
+  assert.deepEqual(await reaching, [10]);
+  await assert.rejects(copy.reached(1767225600), /operationTime/);
+});
+
+test("one changed row is compared with few others", async (t) => {
+  const { next, request } = await following(t);
+  const { response } = await request();
+  const rows = Object.fromEntries(Array.from({ length: 4096 }, (_, n) => [n, { name: `n${(n * 7) % 4096}` }]));
+  const order = { sort: [["name", 1]], collation: { locale: "en", numericOrdering: true } };
+  const Collator = Intl.Collator;
+  let comparisons = 0;
+  t.mock.method(Intl, "Collator", function (...options) {
+    const { compare } = new Collator(...options);
+    return { compare: (a, b) => (comparisons++, compare(a, b)) };
+  });
+  response.write(event("v1", rows, { order }));
+  await next();
+  comparisons = 0;
+  response.write(event("v2", { 0: { name: "n99.5" } }, { order }));
+  assert.equal((await next()).list[99].name, "n99.5");
+  assert.ok(comparisons > 0 && comparisons < 30, `${comparisons} comparisons`);
 });
 
 test("polling holds no connection", async (t) => {

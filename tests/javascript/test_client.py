@@ -58,7 +58,7 @@ async def test_a_copy_in_node_stays_whole_through_tokens_pauses_and_resets(harne
                     return line
 
     async def waits_for_expiry():
-        return max(clock.deadlines) > 60
+        return max(clock.deadlines, default=0) > clock.now() + 60
 
     async with (
         listening(daemon, db, clock, jwt_secret=SECRET) as http,
@@ -79,9 +79,10 @@ async def test_a_copy_in_node_stays_whole_through_tokens_pauses_and_resets(harne
         await eventually(waits_for_expiry)
         clock.advance(600)
         give(token(jti="renewed"))
-        assert (await until(lambda seen: not seen["live"]))["rows"]
+        await eventually(waits_for_expiry)
         await db.orders.update_one({"_id": "b"}, {"$set": {"n": 1}})
-        await until(lambda seen: seen["live"] and "n" in seen["rows"]["b"])
+        renewed = await until(lambda seen: not seen["live"] or "n" in seen["rows"]["b"])
+        assert renewed["live"] and "error" not in renewed
 
         await harness.views.reset("view")
         assert (await until(lambda seen: not seen["live"]))["rows"]

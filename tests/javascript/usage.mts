@@ -11,9 +11,11 @@ interface Total {
 }
 
 const totals = follow<Total>("http://localhost:8080", "totals", { token: async () => "token" });
-const { rows } = useSyncExternalStore(totals.subscribe, totals.getSnapshot);
+const { rows, list } = useSyncExternalStore(totals.subscribe, totals.getSnapshot);
 
 export const store: SvelteStore<Snapshot<Total>> = totals;
 export const total: number | undefined = rows.get("ada")?.total;
+export const first: number | undefined = list[0]?.total;
+await totals.reached({ t: 1767225600, i: 3 }, { timeout: 1000 });
 // @ts-expect-error A snapshot is read-only.
 rows.clear();

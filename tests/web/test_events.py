@@ -7,12 +7,12 @@ import pytest
 from pymongo import AsyncMongoClient
 
 from materializer import Clock, Materializer, Settings
-from materializer.web import endpoints, serving
+from materializer.web import serving
 from materializer.web.access.grants import Grant
-from materializer.web.feeds.followers import Followers, Subscription
+from materializer.web.feeds import streams
+from materializer.web.feeds.follower import Follower, Subscription
+from materializer.web.feeds.followers import Followers
 from materializer.web.feeds.logs import ITS_OWN, read_facts
-from storage import Wakeup
-from storage.reading.size import PageSize
 from tests.support.commands import Aggregates
 from tests.support.harness import PATIENCE, eventually
 from tests.support.oracle import aggregate, assert_same_rows
@@ -76,7 +76,7 @@ async def test_a_stream_stays_with_its_view_from_before_the_build_until_it_is_re
 
 
 async def test_an_idle_stream_sends_keep_alives(harness, http, monkeypatch):
-    monkeypatch.setattr(endpoints, "KEEP_ALIVE", 0.02)
+    monkeypatch.setattr(streams, "KEEP_ALIVE", 0.02)
     await harness.check(await harness.declare(TOTALS))
     async with events(http) as stream:
         await stream.next()
@@ -86,16 +86,16 @@ async def test_an_idle_stream_sends_keep_alives(harness, http, monkeypatch):
 @pytest.fixture
 def until_waiting(monkeypatch):
     """Waits until this many followers have made their reads, and have had no wake since."""
-    wait, waiting = Wakeup.wait, {}
+    take, followers = Follower.take, set()
 
-    async def noting(wakeup, noted):
-        waiting[wakeup] = noted
-        await wait(wakeup, noted)
+    def noting(follower, message):
+        followers.add(follower)
+        return take(follower, message)
 
     async def are_waiting(count):
-        return sum(wakeup.wakes == noted for wakeup, noted in waiting.items()) == count
+        return sum(not follower.is_due for follower in followers) == count
 
-    monkeypatch.setattr(Wakeup, "wait", noting)
+    monkeypatch.setattr(Follower, "take", noting)
     return lambda count: eventually(lambda: are_waiting(count))
 
 
@@ -106,18 +106,18 @@ async def test_followers_share_one_change_stream_and_at_one_version_one_read(
         await db.create_collection(f"{name}_orders")  # made later, it would have the view rebuilt
         await harness.check(await harness.declare(TOTALS, name=name, source=f"{name}_orders"))
     async with listening(daemon, observed) as http, AsyncExitStack() as stack:
-        streams = {
+        opened = {
             name: [await stack.enter_async_context(events(http, f"/views/{name}/events")) for _ in range(n)]
             for name, n in {"a": 20, "b": 1, "c": 1, "d": 1}.items()
         }
-        for stream in chain(*streams.values()):
+        for stream in chain(*opened.values()):
             assert (await stream.next()).reset
         # Each follower begins with a read of its own, which must not meet a write.
         await until_waiting(23)
         for number, name in enumerate("abcda"):
             before = seen.pages
             await db[f"{name}_orders"].insert_one({"customer": f"c{number}", "amount": 1})
-            for stream in streams[name]:
+            for stream in opened[name]:
                 assert [row.key for row in (await stream.next()).changed] == [f"c{number}"]
             await until_waiting(23)
             assert seen.pages - before == 1
@@ -129,15 +129,15 @@ async def test_nothing_is_read_or_queued_for_a_follower_that_takes_nothing(
 ):
     await harness.check(await harness.declare(TOTALS))
     followers = Followers(observed, Clock())
-    subscription = Subscription(await read_facts(db, "view"), Grant(ITS_OWN), PageSize(1000))
-    async with aclosing(followers.messages(subscription, "0")) as messages:
+    subscription = Subscription(await read_facts(db, "view"), Grant(ITS_OWN), None, 1000)
+    async with aclosing(followers.rounds({0: subscription}, 100_000, None)) as messages:
         await anext(messages)
         reads = seen.pages
         for _ in range(5):
             await db.orders.insert_one({"customer": "a", "amount": 1})
             await harness.views.wait("view", timeout=PATIENCE)
         assert seen.pages == reads
-        assert [row.value["total"] for row in page_of((await anext(messages)).json).changed] == [5]
+        assert [row.value["total"] for row in page_of((await anext(messages))[0].json).changed] == [5]
     await followers.close()
 
 
@@ -166,7 +166,7 @@ async def is_followed(view):
 
 
 async def test_a_stalled_client_is_dropped(daemon, db, stall, monkeypatch):
-    monkeypatch.setattr(endpoints, "STALLED_AFTER", 0.2)
+    monkeypatch.setattr(streams, "STALLED_AFTER", 0.2)
 
     async def dropped():
         return not await is_followed("large")

@@ -11,7 +11,7 @@ import pytest_asyncio
 from bson import Binary, Int64, ObjectId
 from structlog.testing import capture_logs
 
-from materializer.web import endpoints
+from materializer.web import feed_endpoints
 from tests.daemon.gates import gate
 from tests.support.clock import ManualClock
 from tests.support.failpoints import fail_command
@@ -227,11 +227,11 @@ async def test_a_stream_ends_with_an_edit_that_closes_the_view_and_gets_nothing_
 async def test_a_slow_read_gets_nothing_that_was_written_once_its_rows_were_closed(
     shop, http, monkeypatch, is_taken_over
 ):
-    monkeypatch.setattr(endpoints, "PATIENCE", PATIENCE)
+    monkeypatch.setattr(feed_endpoints, "PATIENCE", PATIENCE)
     await shop.open_view(name := uuid4().hex, name, BY_ORG)
     if is_taken_over:  # no daemon moves it, so it has the old target until another view takes that
         await shop.db.materializer.views.update_one({"_id": name}, {"$set": {"target": "t", "queue": "none"}})
-    with gate(endpoints, "first_page", when=lambda _, location, *rest: location is not None) as held:
+    with gate(feed_endpoints, "first_page", when=lambda _, location, *rest: location is not None) as held:
         reading = asyncio.create_task(http.get(f"/views/{name}/changes", headers=bearer(org=name)))
         await held.reached()
         private = f"{name} private" if is_taken_over else name

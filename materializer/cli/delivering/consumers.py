@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument, BadParameter, Option
 
 from materializer.cli.connection import with_views
-from materializer.cli.delivering.location import PartitionText, locate
+from materializer.cli.delivering.location import PartitionText, has_many_partitions, locate, locate_all
 from materializer.cli.options import Config, DatabaseName, Json, Uri
 from materializer.cli.output import say, show_json, show_table, spelt
 from materializer.client import Views
@@ -79,6 +79,7 @@ def show_consumers(statuses: Sequence[Status]) -> None:
 
 
 async def _storage_of(db: Database, name: str, partition: str | None) -> DocumentStorage:
-    if (location := await locate(db, name, partition)) is None:
+    is_of_all = partition is None and await has_many_partitions(db, name)
+    if (location := await (locate_all(db, name) if is_of_all else locate(db, name, partition))) is None:
         raise ViewError(f"No daemon has opened {name!r}, so it has no consumers.", "Check the view's name.")
     return DocumentStorage(db, location.target, partition=location.partition)

@@ -8,13 +8,14 @@ from functools import partial
 
 import structlog
 
-from materializer.cli.delivering.location import locate
+from materializer.cli.delivering.location import locate, locate_all
 from materializer.errors import ViewError
 from materializer.records import TARGETS
 from materializer.tasks import first_of
 from materializer.web.feeds.logs import Location
 from materializer.web.feeds.messages import logs_of
 from storage import Wakeup
+from storage.consuming.all_partitions import Bookmarks, deliveries_of_all
 from storage.consuming.deliveries import Delivery, deliveries
 from storage.consuming.hold import KEPT_TOMBSTONES, Hold
 from storage.consuming.records import rewind
@@ -40,6 +41,7 @@ class ViewConsumer:
     name: str
     lease: float
     size: PageSize
+    all_partitions: bool = False
 
     async def serve(self, deliver: Callable[[Hold, AsyncGenerator[Delivery, None]], Awaitable[None]]) -> None:
         """Call `deliver` for each target that the view has in turn, until it raises."""
@@ -54,13 +56,15 @@ class ViewConsumer:
                 )
             # The receiver's copy is about to be another log's, so a position in either would skip changes.
             await self._start_over(location)
-            location = await self._once_opened()
+            left, location = location, await self._once_opened()
             await self._start_over(location)
+            await self._take_along_partitions(left, location)
 
     async def _deliveries(
         self, location: Location, hold: Hold, is_orphaned: asyncio.Event
     ) -> AsyncGenerator[Delivery, None]:
-        async with aclosing(deliveries(hold, logs_of(self.db), self.size, Wakeup(hold.log))) as read:
+        deliver = deliveries_of_all if self.all_partitions else deliveries
+        async with aclosing(deliver(hold, logs_of(self.db), self.size, Wakeup(hold.log))) as read:
             async for delivery in read:
                 await self._confirm(location)
                 (is_orphaned.set if delivery.page.orphaned else is_orphaned.clear)()
@@ -79,7 +83,7 @@ class ViewConsumer:
 
     async def _has_its_rows(self, location: Location) -> bool:
         try:
-            return await locate(self.db, self.view, self.partition) == location
+            return await self._locate() == location
         except ViewError as error:
             if error.code != "unknown_view":
                 raise
@@ -95,16 +99,27 @@ class ViewConsumer:
         return True
 
     async def _once_opened(self) -> Location:
-        if (location := await locate(self.db, self.view, self.partition)) is None:
+        if (location := await self._locate()) is None:
             log.info("waiting_for_a_daemon", view=self.view)
         while location is None:
             await asyncio.sleep(_LOOK_AGAIN)
-            location = await locate(self.db, self.view, self.partition)
+            location = await self._locate()
         return location
+
+    async def _locate(self) -> Location | None:
+        if self.all_partitions:
+            return await locate_all(self.db, self.view)
+        return await locate(self.db, self.view, self.partition)
+
+    async def _take_along_partitions(self, left: Location, location: Location) -> None:
+        """Have each partition that the receiver knows start over, even one that the new target lacks."""
+        bookmarks = Bookmarks(self._hold(location))
+        for known in await Bookmarks(self._hold(left)).all():
+            await bookmarks.set(bookmarks.log_of(known["partition"]))
 
     async def _start_over(self, location: Location) -> None:
         hold = self._hold(location)
-        await hold.register()
+        await hold.register(of_all_partitions=self.all_partitions)
         await rewind(hold.log, self.name, None)
 
     def _hold(self, location: Location) -> Hold:

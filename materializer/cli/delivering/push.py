@@ -27,10 +27,16 @@ def push(
         str | None, Option(metavar="NAME", help="The name of its position. Default: one made from the URL.")
     ] = None,
     partition: PartitionText = None,
+    all_partitions: Annotated[
+        bool, Option("--all-partitions", help="Every partition. Each page, and its `reset`, is about one.")
+    ] = False,
+    header: Annotated[
+        list[str] | None, Option(metavar="'NAME: VALUE'", help="Add it to each request. It can be repeated.")
+    ] = None,
     limit: Annotated[int, Option(metavar="ROWS", min=1, max=100_000, help="The most rows in a page.")] = 1000,
     max_bytes: Annotated[
         int,
-        Option(metavar="BYTES", min=1, max=2**31, help="The most stored bytes in a page of several rows."),
+        Option(metavar="BYTES", min=1, max=2**31, help="The most bytes in a body with several rows."),
     ] = 500_000,
     timeout: Annotated[
         float, Option(metavar="DURATION", parser=duration, help="Seconds that the receiver gets to answer.")
@@ -57,11 +63,13 @@ def push(
         ) from None
     if not timeout:
         raise BadParameter("it must be above zero.", param_hint="'--timeout'")
+    if all_partitions and partition is not None:
+        raise BadParameter("pass either --partition or --all-partitions.")
     settings = load_settings(config, uri=uri, database=database, lease=lease)
     if settings.lease > LONGEST_LEASE:
         raise BadParameter(f"it must be at most {spelled(LONGEST_LEASE)}.", param_hint="'--lease'")
     secret = settings.push_secret.get_secret_value() if settings.push_secret else None
-    endpoint = Endpoint(url, secret, timeout, Clock())
+    endpoint = Endpoint(url, secret, timeout, Clock(), max_bytes=max_bytes, headers=header or ())
     consumer_name = endpoint.consumer if consumer is None else consumer
     configure_logs(settings.log_level, settings.log_format)
 
@@ -69,7 +77,7 @@ def push(
         async with connected(settings) as db:
             await inspect_server(db)
             size = PageSize(limit, max_bytes)
-            reader = ViewConsumer(db, name, partition, consumer_name, settings.lease, size)
+            reader = ViewConsumer(db, name, partition, consumer_name, settings.lease, size, all_partitions)
             await reader.serve(partial(endpoint.serve, name))
 
     run_until_signal(serve())

@@ -59,9 +59,10 @@ async def open_view(
     await _open(target, record)
     await _keep_history(host, keeper, target, lease, seat)
     await target.look_for_clashes()
-    if (record.get("order", []), record.get("tombstone_ttl")) != (target.order, view.tombstone_ttl):
-        change = {"$set": {"order": target.order, "tombstone_ttl": view.tombstone_ttl}}
-        await bookkeeping(host.db, TARGETS).update_one({"_id": placement.id}, change)
+    collation = plan.collation if target.order else None
+    told = {"order": target.order, "collation": collation, "tombstone_ttl": view.tombstone_ttl}
+    if {name: record.get(name, [] if name == "order" else None) for name in told} != told:
+        await bookkeeping(host.db, TARGETS).update_one({"_id": placement.id}, {"$set": told})
     fingerprint = Fingerprint.of(spec, plan, placement)
     engine = Engine(
         lease,

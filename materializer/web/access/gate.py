@@ -69,7 +69,7 @@ class Gate:
             raise Refusal(401, "unauthorized", cause, f"Send `Authorization: Bearer` with {wanted}.")
         user = await self._tokens.user_of(given)
         if all(route.matches(request.scope)[0] is Match.NONE for route in self._for_users):
-            cause = "A user's token opens only the `/changes` and `/events` of views."
+            cause = "A user's token opens only `/events`, and the `/changes`, `/events` and `/wait` of views."
             raise Refusal(403, "operator_only", cause, "Send the `http_token` for the rest.")
         return user
 

@@ -1,13 +1,13 @@
-"""The clients that wait for pages. All share one change stream, and those at one version share a read.
+"""The clients that wait for pages, of one view or of many. All share one change stream.
 
-A follower keeps only its version and reads from the log, so one that is slow queues nothing.
+A client gets *rounds*. A round reads those of its views that may have news, and all that are `together` with
+one of them, as of one moment. The next is read only once the client has taken the last.
 """
 
 import asyncio
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
-from dataclasses import dataclass
+from collections.abc import AsyncGenerator, Mapping
 from functools import partial
+from typing import TypeAlias
 
 import structlog
 from pymongo.errors import PyMongoError
@@ -15,144 +15,182 @@ from pymongo.errors import PyMongoError
 from materializer.clock import Clock
 from materializer.errors import MaterializerError
 from materializer.tasks import cancel, first_of
-from materializer.web.access.grants import Grant
 from materializer.web.access.tokens import User
-from materializer.web.feeds.logs import Location, ViewFacts, still_holds
-from materializer.web.feeds.messages import Message, empty_page, logs_of
-from materializer.web.feeds.watches import TURN, Watch, Watches
-from storage import StorageError, Wakeup
-from storage.log import Log
-from storage.reading.follow import read_patiently
-from storage.reading.shared_reads import SharedReads
-from storage.reading.size import PageSize
-from storage.reading.version import parse_version
+from materializer.web.feeds.follower import Follower, Subscription
+from materializer.web.feeds.messages import Message, empty_page
+from materializer.web.feeds.reads import Outcome, Reads, Request
+from materializer.web.feeds.watches import TURN, Watches
+from materializer.web.responses import Refusal
+from storage import StorageError
 from storage.server.driver import Database
 from storage.server.faults import message_of
-from storage.server.retries import may_retry, outlast
 
 log = structlog.get_logger()
 
+OUTAGE = Refusal(
+    503, "database_unavailable", "The daemon has lost its database.", "The view goes on when that is back."
+)
+"""The one error after which a view is still followed."""
 
-@dataclass(frozen=True)
-class Subscription:
-    """What a request was allowed to read."""
-
-    view: ViewFacts
-    grant: Grant
-    size: PageSize
-    user: User | None = None
-
-
-class _Edited(Exception):
-    """The view was edited or lost its target before a page was read, which may not be for its reader."""
+Round: TypeAlias = dict[int, Message | Exception]
+"""What there is to tell of some views, by their places in the request."""
 
 
 class Followers:
     def __init__(self, db: Database, clock: Clock) -> None:
-        self._db = db
         self._clock = clock
-        self._logs = logs_of(db)
-        self._watches = Watches(db)
-        self._reads = SharedReads[Message]()
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._watches = Watches(db, self._tell_of_outage)
+        self._reads = Reads(db)
+        self._clients: dict[asyncio.Task[None], _Client] = {}
         self._closed = False
 
-    async def messages(self, subscription: Subscription, since: str) -> AsyncGenerator[Message, None]:
-        """Yield a message at once and after each change, until the view, the token or the listener ends."""
-        if self._closed:
+    async def rounds(
+        self, subscriptions: Mapping[int, Subscription], max_bytes: int, user: User | None
+    ) -> AsyncGenerator[Round, None]:
+        """Yield each round that has news, until all the views, the token or the listener end.
+
+        A round is emptied when the next is asked for, so that an idle client holds no rows.
+        """
+        if self._closed or not subscriptions:
             return
+        client = _Client(self._watches, self._reads, max_bytes)
+        name = ", ".join(each.view.name for each in subscriptions.values())
+
+        async def until_expiry(subscriptions: Mapping[int, Subscription]) -> None:
+            try:
+                client.follow(subscriptions)
+                del subscriptions  # their facts are shared from now on
+                if user is None:
+                    await client.serve()
+                elif (left := user.seconds_left) > 0:
+                    await first_of(client.serve(), self._clock.sleep(left))
+            finally:
+                await client.close()
+
         # Reads run in a task of their own: Starlette cancels a response at every await, the driver's
         # clean-up included.
-        queue: asyncio.Queue[Message | None] = asyncio.Queue()
-
-        async def hand_over() -> None:
-            async with aclosing(self._follow(subscription, since)) as messages:
-                async for message in messages:
-                    queue.put_nowait(message)
-                    await queue.join()
-
-        async def until_expiry() -> None:
-            if subscription.user is None:
-                await hand_over()
-            elif (left := subscription.user.seconds_left) > 0:
-                await first_of(hand_over(), self._clock.sleep(left))
-
-        task = asyncio.create_task(until_expiry(), name=f"materializer followers of {subscription.view.name}")
-        self._tasks.add(task)
-        task.add_done_callback(partial(self._ended, subscription.view.name))
-        task.add_done_callback(lambda _: queue.put_nowait(None))
+        task = asyncio.create_task(until_expiry(subscriptions), name=f"materializer followers of {name}")
+        del subscriptions
+        self._clients[task] = client
+        task.add_done_callback(partial(self._ended, name))
         try:
-            while message := await queue.get():
-                yield message
-                queue.task_done()
+            while news := await client.queue.get():
+                yield news
+                news.clear()
+                client.queue.task_done()
         finally:
             task.cancel()
 
     async def close(self) -> None:
         self._closed = True
-        await cancel(self._tasks)
+        await cancel(self._clients)
         await self._watches.close()
 
-    async def _follow(self, subscription: Subscription, since: str) -> AsyncGenerator[Message, None]:
-        try:
-            with self._watches.watching(subscription.view) as watch:
-                while True:
-                    location = subscription.grant.location(view := watch.current())
-                    if location is None:
-                        yield (
-                            message := await Message.of(
-                                empty_page(since), view.state_of(subscription.grant.partition)
-                            )
-                        )
-                        since = message.version
-                        while watch.current() is view:
-                            await asyncio.sleep(TURN)
-                        continue
-                    async with aclosing(self._until_moved(subscription, watch, location, since)) as messages:
-                        async for message in messages:
-                            since = message.version
-                            yield message
-        except (MaterializerError, StorageError, PyMongoError) as error:
-            tell = log.info if isinstance(error, MaterializerError) else log.warning  # a removed view
-            tell("follower_dropped", view=subscription.view.name, error=message_of(error))
+    def _tell_of_outage(self) -> None:
+        for client in self._clients.values():
+            client.tell_of_outage()
 
-    async def _until_moved(
-        self, subscription: Subscription, watch: Watch, location: Location, since: str
-    ) -> AsyncGenerator[Message, None]:
-        async with Wakeup(location.log(self._db)) as wakeup:
-            watch.wakeups.add(wakeup)
-            try:
-                settled_doubts = None
-                while subscription.grant.location(view := watch.current()) == location:
-                    noted, doubts = wakeup.noted, wakeup.doubts
-                    in_doubt = doubts != settled_doubts
-                    size = subscription.size
-                    request = view.name, view.reading, wakeup.log.id, wakeup.cause, since, size, in_doubt
-                    read = partial(self._read, view, wakeup.log, since, size, in_doubt)
-                    try:
-                        message = await self._reads.get(request, read)
-                    except _Edited:
-                        await asyncio.sleep(TURN)
-                        continue
-                    since, settled_doubts = message.version, doubts
-                    yield message
-                    if not message.has_more:
-                        await wakeup.wait_after_page(noted, message.as_of)
-            finally:
-                watch.wakeups.remove(wakeup)
-
-    async def _read(
-        self, view: ViewFacts, source: Log, since: str, size: PageSize, in_doubt: bool
-    ) -> Message:
-        page = await read_patiently(source, self._logs, parse_version(since), size, in_doubt=in_doubt)
-        # The poll would notice an edit too, but only after users had been sent what followed it.
-        if view.readers is not None:
-            check = partial(still_holds, self._db, view)
-            if not await outlast(self._db, f"Reading the view {view.name!r}", check, may_retry):
-                raise _Edited
-        return await Message.of(page, view.state_of(source.form.partition))
-
-    def _ended(self, view: str, task: "asyncio.Task[None]") -> None:
-        self._tasks.discard(task)
+    def _ended(self, views: str, task: "asyncio.Task[None]") -> None:
+        self._clients.pop(task).queue.put_nowait(None)
         if not task.cancelled() and (error := task.exception()):
-            log.error("follower_crashed", view=view, exc_info=error)
+            log.error("follower_crashed", view=views, exc_info=error)
+
+
+class _Client:
+    """The followers of one request, and the rounds that it has yet to take."""
+
+    def __init__(self, watches: Watches, reads: Reads, max_bytes: int) -> None:
+        self.queue: asyncio.Queue[Round | None] = asyncio.Queue()
+        self._watches, self._reads, self._max_bytes = watches, reads, max_bytes
+        self._followers: dict[int, Follower] = {}
+        self._woken = asyncio.Event()
+        self._knows_of_outage = False
+
+    def follow(self, subscriptions: Mapping[int, Subscription]) -> None:
+        for place, subscription in subscriptions.items():
+            self._followers[place] = Follower(subscription, self._woken, self._watches, self._reads)
+
+    async def serve(self) -> None:
+        while self._followers:
+            self._woken.clear()
+            if not any(follower.is_due for follower in self._followers.values()):
+                await self._woken.wait()
+            elif news := await self._round():
+                self._knows_of_outage = False
+                self.queue.put_nowait(news)
+                await self.queue.join()
+
+    def tell_of_outage(self) -> None:
+        if self._followers and not self._knows_of_outage:
+            self._knows_of_outage = True
+            self.queue.put_nowait(dict.fromkeys(self._followers, OUTAGE))
+            for follower in self._followers.values():
+                follower.told = None  # so that even an empty page tells the client when it is over
+
+    async def close(self) -> None:
+        while self._followers:
+            await self._followers.popitem()[1].close()
+
+    async def _round(self) -> Round:
+        due = {place for place, follower in self._followers.items() if follower.is_due}
+        groups = {self._followers[place].together for place in due} - {None}
+        places = [place for place, each in self._followers.items() if place in due or each.together in groups]
+        outcomes = await self._read(places)
+        news: Round = {place: each for place, each in outcomes.items() if isinstance(each, Exception)}
+        for place, error in news.items():
+            await self._drop(place, error)
+        pages = self._without_edited({place: each for place, each in outcomes.items() if place not in news})
+        return news | self._news_in(pages)
+
+    async def _read(self, places: list[int]) -> dict[int, Outcome | Exception]:
+        outcomes: dict[int, Outcome | Exception] = {}
+        requests: dict[int, Request] = {}
+        for place in places:
+            follower = self._followers[place]
+            try:
+                if request := await follower.request():
+                    requests[place] = request
+                else:
+                    page = empty_page(follower.since)
+                    outcomes[place] = await Message.of(page, follower.view, follower.grant.partition)
+            except (MaterializerError, StorageError, PyMongoError) as error:
+                outcomes[place] = error
+        try:
+            read = await self._reads.read(list(requests.values()), self._max_bytes) if requests else []
+        except PyMongoError as error:
+            return outcomes | dict.fromkeys(requests, error)
+        return outcomes | dict(zip(requests, read, strict=True))
+
+    def _without_edited(self, outcomes: Mapping[int, object]) -> dict[int, Message]:
+        """An edited view is read again once its new facts are in, and its group waits for it."""
+        edited = [self._followers[place] for place, outcome in outcomes.items() if outcome is None]
+        groups = {follower.together for follower in edited} - {None}
+        pages = {}
+        for place, outcome in outcomes.items():
+            follower = self._followers[place]
+            if isinstance(outcome, Message) and follower.together not in groups:
+                pages[place] = outcome
+            else:
+                follower.rest(TURN)
+        return pages
+
+    def _news_in(self, pages: Mapping[int, Message]) -> Round:
+        """Views that are `together` are all told of, if one has news."""
+        followers = {place: self._followers[place] for place in pages}
+        with_news = {place for place, message in pages.items() if followers[place].take(message)}
+        groups = {pages[place].standing.together for place in with_news} - {None}
+        news: Round = {}
+        for place, message in pages.items():
+            if place in with_news or message.standing.together in groups:
+                news[place], followers[place].told = message, message.standing
+        if not any(message.standing.has_more for message in pages.values()):
+            for follower in followers.values():
+                follower.end_series()
+        return news
+
+    async def _drop(self, place: int, error: object) -> None:
+        assert isinstance(error, Exception)
+        follower = self._followers.pop(place)
+        tell = log.info if isinstance(error, MaterializerError) else log.warning  # a removed view
+        tell("follower_dropped", view=follower.view.name, error=message_of(error))
+        await follower.close()

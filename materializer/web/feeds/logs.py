@@ -1,12 +1,14 @@
 """Finding the change log that has a view's rows."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import count
 from typing import Any
 
-from materializer.client.reports import Report, read_report, read_reports
+from materializer.client.reports import Report, read_report, read_reports, unknown
+from materializer.errors import MaterializerError
 from materializer.records import TARGETS, VIEWS
 from materializer.targets.naming import partition_in
 from materializer.tasks import together
@@ -14,6 +16,7 @@ from materializer.views.definition import digest_of
 from materializer.views.readers import Readers, readers_of, stored_form
 from materializer.web.responses import Refusal
 from storage.log import Log
+from storage.reading.query import row_path
 from storage.server.driver import Database, Document, aggregate, bookkeeping, find
 from storage.values.decoded import pack_id
 from storage.values.keys import canonical
@@ -78,13 +81,25 @@ class ViewFacts:
     stopped: frozenset[Wrapped] = frozenset()
     is_published: bool = False
     """Whether the target has only rows that are meant for the present `readers`."""
+    together: str | None = None
+    """The group in whose commits it takes part."""
+
+    @cached_property
+    def order(self) -> Document | None:
+        """The view's last `$sort`, in fields of the rows, with its collation."""
+        if not (self.record and self.record.get("order")):
+            return None
+        sort = [[row_path(path), direction] for path, direction in self.record["order"]]
+        return {"sort": sort, "collation": self.record.get("collation")}
 
     def state_of(self, partition: Any) -> str:
         """Give the state that a reader sees. A stopped partition is `errored` only to its own readers."""
-        is_stopped = (
-            self.stopped and partition is not ITS_OWN and pack_id(canonical(partition)) in self.stopped
+        return "errored" if self.has_stopped(partition) and self.state == "ok" else self.state
+
+    def has_stopped(self, partition: Any) -> bool:
+        return (
+            bool(self.stopped) and partition is not ITS_OWN and pack_id(canonical(partition)) in self.stopped
         )
-        return "errored" if is_stopped and self.state == "ok" else self.state
 
     def is_published_in(self, partition: Any) -> bool:
         withheld = map(partition_in, (self.record or {}).get("withheld", ()))
@@ -101,23 +116,46 @@ async def read_facts(db: Database, name: str) -> ViewFacts:
     return _facts(report, records, reading)
 
 
-async def read_many_facts(db: Database, names: Sequence[str]) -> dict[str, ViewFacts]:
+async def read_each_facts(db: Database, names: Sequence[str]) -> dict[str, ViewFacts | MaterializerError]:
+    """Read the facts of several views, or for each that has none, the cause."""
+    found: dict[str, ViewFacts | MaterializerError] = {}
+    with suppress(MaterializerError):  # it comes again when each is read alone, and is then only that one's
+        found |= await _read_many_facts(db, names)
+    if missing := [name for name in names if name not in found]:
+        for declared in await find(bookkeeping(db, VIEWS), {"_id": {"$in": missing}}, projection=["_id"]):
+            try:
+                found[declared["_id"]] = await read_facts(db, declared["_id"])
+            except MaterializerError as error:
+                found[declared["_id"]] = error
+    return {name: found.get(name) or unknown(name) for name in names}
+
+
+async def _read_many_facts(db: Database, names: Sequence[str]) -> dict[str, ViewFacts]:
     """Read the facts of those views whose definitions a majority of the replica set has."""
     reading = next(_READINGS)
     reports, records = await together(read_reports(db, names), _records(db, names))
     return {name: _facts(report, records, reading) for name, report in reports.items()}
 
 
-async def still_holds(db: Database, view: ViewFacts) -> bool:
-    """Whether the view is unedited and still has its target, which a view with no readers could take."""
-    assert view.record is not None
-    owned = [{"$match": {"_id": view.record["_id"], "owner": view.name}}]
+async def still_hold(db: Database, views: Sequence[ViewFacts]) -> set[str]:
+    """Name those that are unedited and still have their targets, which a view with no readers could take."""
+    places = {view.name: view.record["_id"] for view in views if view.record}
+    owned = [{"$match": {"_id": {"$in": list(places.values())}}}, {"$project": {"owned": "$_id", "owner": 1}}]
     pipeline: list[Document] = [
-        {"$match": {"_id": view.name}},
+        {"$match": {"_id": {"$in": list(places)}}},
+        {"$replaceWith": {"definition": "$$ROOT"}},
         {"$unionWith": {"coll": TARGETS, "pipeline": owned}},
     ]
     found = await aggregate(bookkeeping(db, VIEWS), pipeline, readConcern={"level": "majority"})
-    return len(found) == 2 and digest_of(found[0]) == view.digest
+    digests = {
+        each["definition"]["_id"]: digest_of(each["definition"]) for each in found if "definition" in each
+    }
+    owners = {(each["owned"], each["owner"]) for each in found if "owned" in each}
+    return {
+        view.name
+        for view in views
+        if view.digest == digests.get(view.name) and (places.get(view.name), view.name) in owners
+    }
 
 
 async def _records(db: Database, names: Sequence[str]) -> dict[str, Document]:
@@ -131,8 +169,9 @@ def _facts(report: Report, records: dict[str, Document], reading: int) -> ViewFa
     stopped = frozenset(pack_id(canonical(partition)) for partition in status.stopped)
     record = records.get(name)
     is_published = record is not None and _is_published(report, record)
+    group = report.together if report.is_joined else None
     return ViewFacts(
-        name, status.state, digest_of(definition), record, definition, reading, stopped, is_published
+        name, status.state, digest_of(definition), record, definition, reading, stopped, is_published, group
     )
 
 

@@ -1,18 +1,17 @@
 """Keeping the facts of the followed views current, with one poll for all of them."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import count
 
 import structlog
 from pymongo.errors import PyMongoError
 
-from materializer.errors import MaterializerError
 from materializer.records import VIEWS
 from materializer.tasks import cancel
-from materializer.web.feeds.logs import ViewFacts, read_facts, read_many_facts
-from storage import DocumentStorage, Wakeup
+from materializer.web.feeds.logs import ViewFacts, read_each_facts
+from storage import DocumentStorage
 from storage.server.driver import Database
 from storage.server.faults import is_transient, message_of
 
@@ -20,6 +19,8 @@ log = structlog.get_logger()
 
 TURN = 0.2
 """Seconds between looks at a view that has no target yet."""
+OUT_OF_REACH_AFTER = 4.0
+"""Seconds with no answer to the poll, after which the database counts as lost."""
 _TURNS_A_LOOK = 5
 """The other views are looked at once in this many turns."""
 
@@ -29,9 +30,8 @@ class Watch:
 
     def __init__(self, view: ViewFacts) -> None:
         self.view = view
-        self.followers = 0
-        self.wakeups: set[Wakeup] = set()
-        """They are woken when the facts change."""
+        self.followers: set[Callable[[object], None]] = set()
+        """Each is called when the facts change or fail, with an object that stands for that change."""
         self.failure: Exception | None = None
         self._reading = view.reading
 
@@ -39,14 +39,17 @@ class Watch:
         if view.reading > self._reading:
             self._reading = view.reading
             if view != self.view:
-                self.view, cause = view, object()
-                for wakeup in self.wakeups:
-                    wakeup.wake(cause)
+                self.view = view
+                self.wake()
 
     def fail(self, error: Exception) -> None:
         self.failure = error
-        for wakeup in self.wakeups:
-            wakeup.fail(error)
+        self.wake()
+
+    def wake(self) -> None:
+        cause = object()
+        for wake in self.followers:
+            wake(cause)
 
     def current(self) -> ViewFacts:
         if self.failure is not None:
@@ -55,17 +58,21 @@ class Watch:
 
 
 class Watches:
-    def __init__(self, db: Database) -> None:
+    """`on_outage` is called again and again while the database does not answer. Afterwards all are woken."""
+
+    def __init__(self, db: Database, on_outage: Callable[[], None]) -> None:
         self._db = db
+        self._on_outage = on_outage
         self._watches: dict[str, Watch] = {}
-        self._is_polling = False
+        self._is_polling = self._is_in_outage = False
+        self._alarm: asyncio.TimerHandle | None = None
         self._tasks: set[asyncio.Task[None]] = set()
 
     @contextmanager
-    def watching(self, view: ViewFacts) -> Iterator[Watch]:
+    def watching(self, view: ViewFacts, wake: Callable[[object], None]) -> Iterator[Watch]:
         watch = self._watches.setdefault(view.name, Watch(view))
         watch.update(view)
-        watch.followers += 1
+        watch.followers.add(wake)
         if not self._is_polling:
             self._is_polling = True
             task = asyncio.create_task(self._poll(), name="materializer followers' views")
@@ -74,14 +81,16 @@ class Watches:
         try:
             yield watch
         finally:
-            watch.followers -= 1
+            watch.followers.remove(wake)
             if not watch.followers and self._watches.get(view.name) is watch:
                 del self._watches[view.name]
 
     async def close(self) -> None:
         await cancel(self._tasks)
+        self._set_alarm(None)
 
     async def _poll(self) -> None:
+        self._set_alarm(OUT_OF_REACH_AFTER)
         try:
             # Any wakeup holds the shared change stream open, so that long polls need not each open it again.
             async with DocumentStorage(self._db, VIEWS).wakeup():
@@ -89,36 +98,49 @@ class Watches:
                     await asyncio.sleep(TURN)
                     at_all = turn % _TURNS_A_LOOK == 0
                     if at_all and not self._watches:
-                        self._is_polling = False
-                        return
+                        return self._stop_polling()
                     watches = self._watches.items()
                     await self._look({name: w for name, w in watches if at_all or w.view.record is None})
         except Exception as error:
             log.warning("watching_views_failed", error=message_of(error))
-            self._is_polling = False
+            self._stop_polling()
             for watch in list(self._watches.values()):
                 self._end(watch, error)
 
+    def _stop_polling(self) -> None:
+        self._is_polling = False
+        self._set_alarm(None)
+
     async def _look(self, watches: dict[str, Watch]) -> None:
+        if not watches:
+            return
         try:
-            found = await self._read_together(list(watches))
-            for name, watch in watches.items():
-                try:
-                    watch.update(found.get(name) or await read_facts(self._db, name))
-                except MaterializerError as error:
-                    self._end(watch, error)
+            found = await read_each_facts(self._db, list(watches))
         except PyMongoError as error:
             if not is_transient(error):
                 raise
             log.warning("locating_view_failed", error=message_of(error))
+            return
+        for name, facts in found.items():
+            if isinstance(facts, ViewFacts):
+                watches[name].update(facts)
+            else:
+                self._end(watches[name], facts)
+        self._set_alarm(OUT_OF_REACH_AFTER)
+        if self._is_in_outage:
+            self._is_in_outage = False
+            for watch in self._watches.values():
+                watch.wake()
 
-    async def _read_together(self, names: list[str]) -> dict[str, ViewFacts]:
-        try:
-            return await read_many_facts(self._db, names) if names else {}
-        except (
-            MaterializerError
-        ):  # it comes again when each is read alone, and then ends only its own followers
-            return {}
+    def _set_alarm(self, seconds: float | None) -> None:
+        if self._alarm is not None:
+            self._alarm.cancel()
+        self._alarm = None if seconds is None else asyncio.get_running_loop().call_later(seconds, self._ring)
+
+    def _ring(self) -> None:
+        self._is_in_outage = True
+        self._on_outage()
+        self._set_alarm(TURN * _TURNS_A_LOOK)
 
     def _end(self, watch: Watch, error: Exception) -> None:
         if self._watches.get(watch.view.name) is watch:

@@ -30,17 +30,44 @@ export interface Page<Row> {
   state: State;
   changed: { key: string; seq: number; value: Row }[];
   deleted: string[];
-  as_of: { $timestamp: { t: number; i: number } } | null;
+  /** The deleted rows, each with the value that its key was made from, or null if the stored row lacked that. */
+  tombstones: { key: string | null; seq: number; identity: any }[];
+  as_of: { $timestamp: Time } | null;
+  order: Order | null;
+}
+
+/** A cluster time. The `Timestamp` of MongoDB's driver is one. */
+export interface Time {
+  t: number;
+  i: number;
+}
+
+/** A cluster time as the driver gives it, as JSON has it, or as the text `"SECONDS.INCREMENT"`. */
+export type OperationTime = Time | { $timestamp: Time | string } | string;
+
+/** A view's last `$sort`. */
+export interface Order {
+  sort: [path: string, direction: 1 | -1][];
+  collation: {
+    locale: string;
+    strength?: number;
+    caseLevel?: boolean;
+    caseFirst?: "upper" | "lower" | "off";
+    numericOrdering?: boolean;
+    alternate?: "non-ignorable" | "shifted";
+  } | null;
 }
 
 /** Never changes. A row that has not changed is the same object in the next snapshot. */
 export interface Snapshot<Row> {
   readonly rows: ReadonlyMap<string, Row>;
-  /** Whether the copy is connected and has caught up, and the view's state is `ok`. Otherwise it is stale. */
+  /** The same rows in the order of the view's last `$sort`, and otherwise by `_id`. */
+  readonly list: readonly Row[];
+  /** Whether the rows are a whole result that is being kept current. Otherwise they are stale. */
   readonly live: boolean;
   /** The view's state when the daemon last told it, or null before the first answer. */
   readonly state: State | null;
-  /** Why the last connection failed, until another one works. */
+  /** Why the view cannot be followed, until it can again. */
   readonly error: Error | null;
 }
 
@@ -49,6 +76,11 @@ export interface Copy<Row> {
   /** Calls `listener` at once and after each change, until the function that it returns is called. */
   subscribe: (listener: (snapshot: Snapshot<Row>) => void) => () => void;
   getSnapshot: () => Snapshot<Row>;
+  /**
+   * Resolves once the subscribers have a snapshot with the writes up to `operationTime`. It rejects if the view
+   * has stopped, or after `timeout` milliseconds, by default 30,000.
+   */
+  reached: (operationTime: OperationTime, options?: { timeout?: number }) => Promise<void>;
 }
 
 /** The daemon, or a proxy in front of it, answered with an error. */
@@ -61,7 +93,10 @@ export class Refusal extends Error {
   retryAfter: number;
 }
 
-/** A copy of a view, which is kept current for as long as it has a subscriber. */
+/**
+ * A copy of a view, which is kept current for as long as it has a subscriber. Copies with the same daemon and
+ * token share one connection, and those of views that are `together` change in the same tick.
+ */
 export function follow<Row = Record<string, any>>(daemon: string | URL, view: string, options?: Options): Copy<Row>;
 
 /** The pages of one connection. It ends when the daemon ends the stream, and throws when that fails. */

@@ -1,0 +1,64 @@
+"""Reading the next page of several logs as of one moment, so that logs which commit together agree.
+
+One command reads the bookkeeping of all. Only a log with news is then read, at that command's time.
+"""
+
+import asyncio
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from bson import Timestamp
+
+from storage.errors import StorageError
+from storage.log import LOGS, Log
+from storage.reading.pages import Moment, Page, may_be_stale, present, read_page, records_of
+from storage.reading.size import PageSize
+from storage.reading.version import Version
+from storage.server.driver import Document, resolved
+
+_WHOLE_RESULT = 2**31 - 1
+
+
+class Reading(NamedTuple):
+    """What one reader asks of one log."""
+
+    log: Log
+    since: Version | None
+    limit: int
+    in_doubt: bool
+
+
+async def read_together(readings: Sequence[Reading], logs: Any, max_bytes: int) -> list[Page | StorageError]:
+    """Give each log's page, or why it cannot be read. The logs that have news share `max_bytes`.
+
+    It needs an async client.
+    """
+    moment = await _moment(readings, logs) if len(readings) > 1 else None
+    if moment and any(
+        each.since and may_be_stale(moment.states(each.log)[0], each.since) for each in readings
+    ):
+        moment = await _moment(readings, logs, await present(readings[0].log))
+    with_news = sum(moment.has_news(each.log, each.since) for each in readings) if moment else 1
+    share = max(1, max_bytes // max(1, with_news))
+
+    def page_of(each: Reading) -> Any:
+        size = PageSize(each.limit, share)
+        return read_page(each.log, logs, each.since, size, in_doubt=each.in_doubt, moment=moment)
+
+    pages = await asyncio.gather(*map(page_of, readings), return_exceptions=True)
+    for page in pages:
+        if isinstance(page, BaseException) and not isinstance(page, StorageError):
+            raise page
+    return [page for page in pages if isinstance(page, Page | StorageError)]
+
+
+async def _moment(readings: Sequence[Reading], logs: Any, after: Timestamp | None = None) -> Moment:
+    command: Document = {
+        "find": LOGS,
+        "filter": {"$or": [records_of(each.log) for each in readings]},
+        "batchSize": _WHOLE_RESULT,
+        "singleBatch": True,
+        "readConcern": {"level": "snapshot", **({"afterClusterTime": after} if after else {})},
+    }
+    cursor = (await resolved(logs.database.command(command, codec_options=logs.codec_options)))["cursor"]
+    return Moment(cursor["atClusterTime"], cursor["firstBatch"])
