@@ -5,7 +5,7 @@ from uuid import uuid4
 
 from bson import Binary, Decimal128, Int64, ObjectId
 
-from materializer.web import feed_endpoints
+from materializer.web import endpoints
 from tests.support.failpoints import fail_command
 from tests.support.harness import PATIENCE, eventually
 from tests.web.site import TOTALS, events, page_of
@@ -191,7 +191,7 @@ async def test_a_long_poll_that_is_abandoned_frees_its_change_stream(harness, ht
 
 
 async def test_a_database_that_hangs_is_reported_as_unavailable(http, client, db, monkeypatch):
-    monkeypatch.setattr(feed_endpoints, "PATIENCE", 0.05)
+    monkeypatch.setattr(endpoints, "PATIENCE", 0.05)
     blocked = {"blockConnection": True, "blockTimeMS": 1000, "namespace": f"{db.name}.materializer.views"}
     async with fail_command(client, "aggregate", **blocked):
         response = await http.get("/views")

@@ -95,7 +95,8 @@ async def test_each_view_is_checked_as_on_its_own_route_and_nothing_crosses(shop
             await each.until(lambda each=each: len(each.latest) == len(names))
         for name in names[2:]:
             alone, entry = await http.get(f"/views/{name}/changes", headers=bearer()), ours.latest[name]
-            assert entry == {"view": name, "partition": None, "status": alone.status_code, "ended": True, **alone.json()}  # fmt: skip
+            refusal = {"status": alone.status_code, "ended": True, **alone.json()}
+            assert entry == {"view": name, "partition": None, **refusal}
             assert await wait(http, name, "1.1", bearer()) == (alone.status_code, entry["error_code"])
         await shop.sell("globex", "a secret")
         await theirs.until(lambda: "a secret" in theirs.rows["parts"])
@@ -126,7 +127,7 @@ async def test_each_view_can_have_its_own_partition(http):
 
 async def test_views_that_are_together_agree_in_every_message_and_resume_from_one_id(shop, http):
     names = ["lines", "total", "private"]
-    group = {"source": "sales", "together": "books", "max_transaction_rows": 8}
+    group = {"source": "sales", "together": "books"}
     await write(shop, "any", "first", "sales")
     copies = {
         "lines": await shop.declare(TOTALS, name="lines", **group),

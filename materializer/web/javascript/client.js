@@ -901,8 +901,9 @@ function sortKeysIn(value, paths, isElement = false) {
   const hasFields = isIndexed || kindOf(value) === "object";
   for (const name of new Set(paths.flatMap(({ path }) => path.slice(0, 1)))) {
     const inner = paths.filter(({ path }) => path[0] === name).map(({ at, path }) => ({ at, path: path.slice(1) }));
-    const isTheElement = isIndexed && inner.every(({ path }) => !path.length);
-    const found = sortKeysIn(hasFields && Object.hasOwn(value, name) ? value[name] : null, inner, isTheElement);
+    const field = hasFields && Object.hasOwn(value, name) ? value[name] : null;
+    // An array that the path picks by its place counts as a whole.
+    const found = sortKeysIn(field, inner, isIndexed && field?.length > 0 && inner.every(({ path }) => !path.length));
     keys = keys.flatMap((key) => found.map((more) => Object.assign([], key, more)));
   }
   return keys;
