@@ -25,6 +25,7 @@ from benchmarks import (
     rig,
     rounds,
     sources,
+    screens,
     streams,
     tenants,
     workloads,
@@ -42,6 +43,7 @@ PARTS = [
     "fleet",
     "tenants",
     "streams",
+    "screens",
     "rounds",
     "sources",
     "estimates",
@@ -79,6 +81,7 @@ async def measure(
         "fleet": fleet.measure,
         "tenants": tenants.measure,
         "streams": streams.measure,
+        "screens": screens.measure,
         "rounds": rounds.measure,
         "sources": sources.measure,
     }

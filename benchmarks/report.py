@@ -15,7 +15,7 @@ def tables(results: Document) -> str:
         "rounds": _rounds,
         "estimates": _estimates,
         **dict.fromkeys(("overhead", "bad_data", "memory"), _by_size),
-        **dict.fromkeys(("fleet", "tenants", "streams", "sources"), _plain),
+        **dict.fromkeys(("fleet", "tenants", "streams", "screens", "sources"), _plain),
     }
     return "\n\n".join(f"## {name}\n\n{parts[name](results[name])}" for name in parts if name in results)
 

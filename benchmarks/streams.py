@@ -23,18 +23,16 @@ _OPENED_AT_ONCE = 100
 _BETWEEN_WRITES = 0.02
 
 
-class _Stream:
+class Stream:
     """On a bare socket, because an HTTP client would take more of the processors than the daemon does."""
 
     def __init__(self) -> None:
         self.arrivals: asyncio.Queue[tuple[float, Document]] = asyncio.Queue()
 
-    async def read(self, port: int, token: str) -> None:
+    async def read(self, port: int, path: str, token: str) -> None:
         reader, writer = await asyncio.open_connection("127.0.0.1", port)
         try:
-            writer.write(
-                f"GET /views/totals/events HTTP/1.0\r\nAuthorization: Bearer {token}\r\n\r\n".encode()
-            )
+            writer.write(f"GET {path} HTTP/1.0\r\nAuthorization: Bearer {token}\r\n\r\n".encode())
             if b" 200 " not in (status := await reader.readline()):
                 raise AssertionError(f"A stream was refused: {status + await reader.read()!r}")
             async for line in reader:
@@ -62,7 +60,7 @@ async def measure(uri: str, client: Any, streams: int = 5000, tenants: int = 100
     )
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    readers = [_Stream() for _ in range(streams)]
+    readers = [Stream() for _ in range(streams)]
     tasks: list[asyncio.Task[None]] = []
     async with AsyncExitStack() as stack:
         daemon = stack.enter_context(rig.daemon(uri, db, http=f"127.0.0.1:{port}", jwt_secret=secret))
@@ -73,7 +71,11 @@ async def measure(uri: str, client: Any, streams: int = 5000, tenants: int = 100
         for users in chunked(range(streams), _OPENED_AT_ONCE):
             for user in users:
                 claims = {"sub": str(user), "org": user % tenants, "exp": int(time.time()) + 3600}
-                tasks.append(group.create_task(readers[user].read(port, jwt.encode(claims, secret))))
+                tasks.append(
+                    group.create_task(
+                        readers[user].read(port, "/views/totals/events", jwt.encode(claims, secret))
+                    )
+                )
             for user in users:
                 await readers[user].arrival_of(_first(user % tenants))
         found = {"streams": streams, "tenants": tenants, "all_open_s": time.perf_counter() - began}
@@ -95,7 +97,7 @@ def _first(tenant: int) -> int:
     return tenant * 1_000_000
 
 
-async def _latencies(db: Database, readers: list[_Stream], tenants: int) -> list[float]:
+async def _latencies(db: Database, readers: list[Stream], tenants: int) -> list[float]:
     """From a write's acknowledgement to each stream of its tenant."""
     chance, writes, found = random.Random(0), Counter[int](), []
     for _ in range(rig.SAMPLES):

@@ -14,6 +14,7 @@ from materializer.records.format import readable
 from materializer.records.heartbeats import ALIVE, behind_entry, time_by_heartbeat
 from materializer.records.migrations import current_lease
 from materializer.views.definition import digest_of, name_of_id
+from materializer.views.partition_text import spelled_partition
 from materializer.views.status import LOAD_SECONDS, Status
 from storage.consuming.records import consumers_by_owner
 from storage.server.driver import Database, Document, aggregate, bookkeeping, resolved
@@ -148,7 +149,7 @@ class Report:
         error, code = (stored.get("error"), stored.get("error_code")) if shows_error else (None, None)
         stopped = tuple(stored.get("stopped", ())) if self.is_current else ()
         if stopped and state == "ok":
-            some = ", ".join(f"{partition!r:.60}" for partition in stopped[:5]) + ", ..." * (len(stopped) > 5)
+            some = ", ".join(map(spelled_partition, stopped[:5])) + ", ..." * (len(stopped) > 5)
             error = f"Bad data has stopped these partitions: {some}. `materializer failures` lists it."
             code = "partitions_stopped"
         stoppage = self.stoppage or self.stopped_input

@@ -29,6 +29,7 @@ from materializer.targets.freezing import Horizon
 from materializer.targets.naming import Naming, partition_in, prefix_of, value_in
 from materializer.views.definition import Definition
 from materializer.views.failure import Failure
+from materializer.views.partition_text import spelled_partition
 from storage import default_row_key
 from storage.log import checked_partition
 from storage.server.driver import Database, Document
@@ -89,7 +90,7 @@ class Partitions:
 
     def matching(self, name: str, field: str | None) -> list[Document]:
         if self.is_stopped:
-            cause = f"The partition {self.only!r} of {name!r} is stopped."
+            cause = f"The partition {spelled_partition(self.only)} of {name!r} is stopped."
             raise ViewError(cause, "`materializer failures` lists what fails.", code="partitions_stopped")
         return [{"$match": {field: checked_partition(self.only)}}] if field and self.only is not None else []
 

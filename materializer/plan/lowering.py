@@ -74,6 +74,7 @@ class Lowering:
         draft.open, done = scan(draft, draft.source), 0
         if draft.copies_sources:
             done = draft.take(*_leading_filters(pipeline))
+            _note(draft, pipeline[:done])
             scan_output(draft, fields_needed(pipeline[done:]))
         self.onward(draft, pipeline, done)
 
@@ -86,6 +87,7 @@ class Lowering:
                 "Group by $dateTrunc of the time field, or remove `lookback`.",
                 code="refused",
             )
+        _note(draft, pipeline[:done])
         if any(map(bounds_in, all_stages(pipeline[done:]))):  # a group can outlast its measurements
             scan_output(draft, fields_needed(pipeline[done:]))
         self.onward(draft, pipeline, done)
@@ -101,6 +103,7 @@ class Lowering:
             taken = (
                 next(filter(None, (rule(draft, stages[done:end]) for rule in RULES)), 0) if end > done else 0
             )
+            _note(draft, stages[done : done + taken])
             done = (
                 done + taken
                 if taken
@@ -118,10 +121,13 @@ class Lowering:
         if self.settles_order and draft.must_copy(reads) and _can_run_on_copies(draft, pipeline):
             draft.nodes, draft.open = [], scan(draft, draft.source)
             done = draft.take(*_leading_filters(pipeline))
+            _note(draft, pipeline[:done])
             whole.over_table(draft, pipeline[done:], (), obstacle.reason, "rerun", is_periodic)
+            _note(draft, pipeline[done:])
         else:
             stages = ordered if self.settles_order else pipeline
             whole.over_source(draft, stages, reads, obstacle.reason, is_periodic)
+            _note(draft, pipeline)
         self.obstacles.append(obstacle)
 
     def _whole_from(self, draft: Draft, stages: Pipeline, start: int, last: int, ends_in_order: bool) -> int:
@@ -134,12 +140,18 @@ class Lowering:
         if (is_reduced or is_narrowed or draft.trunk) and lookup.can_copy_all(draft, own):
             strategy = "staged" if is_reduced else "rerun"
             whole.over_table(draft, own, later, obstacle.reason, strategy, obstacle.periodic)
+            _note(draft, own)
             self.obstacles.append(obstacle)
         else:
             self.whole(draft, stages[:end], obstacle, ends_in_order=ends_in_order)
         if later:
             scan_output(draft, fields_needed(later))
         return end
+
+
+def _note(draft: Draft, stages: Pipeline) -> None:
+    """Record that the open node stands for these stages."""
+    draft.open.holds = [*draft.open.holds, *stages]
 
 
 def _leading_filters(pipeline: Pipeline) -> Pipeline:

@@ -35,6 +35,8 @@ async def test_the_page_follows_a_view_across_a_restart_of_the_listener(harness,
             await expect(cells).to_have_text(["a", '{"_id":"a","total":3}'])
 
         await expect(page.locator("#connection")).to_contain_text("stale")
+        await (other := await browser.new_page()).goto(page.url)
+        await expect(other.locator("#connection")).to_contain_text("cannot be loaded")
         await db.orders.update_many({}, {"$set": {"customer": "<i>b</i>"}})
         await harness.check(copy)
         async with listening(daemon, db, allowed_origins=origin, http=address):

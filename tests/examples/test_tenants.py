@@ -1,76 +1,162 @@
 import asyncio
 import re
 import signal
+import socket
+import subprocess
 import sys
+from datetime import UTC, datetime
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import pytest
 from playwright.async_api import expect
 
+from materializer.files import read_views
 from tests.cli.conftest import spawn  # noqa: F401
-from tests.web.site import chromium
+from tests.daemon.samples import until
+from tests.examples.front import PREFIX, front
+from tests.web.site import chromium, firefox
+from tests.web.tenants import SECRET
 
 ROOT = Path(__file__).parents[2]
+VIEWS = {each.definition["_id"]: each.definition for each in read_views(ROOT / "examples/tenants/views.yaml")}
+
+# It notes the different sums after each change to the page, and the total whenever the button comes back.
+WATCH = """() => {
+  const totals = (view) => [...document.querySelectorAll(`#${view} td:last-child`)];
+  const sum = (view) => totals(view).reduce((all, cell) => all + Number(cell.textContent), 0);
+  const views = ["overall", "by_customer", "by_product", "by_seller", "by_size", "by_day"];
+  const button = document.querySelector("#order button");
+  window.seen = { sums: [], whenEnabled: [] };
+  new MutationObserver(() => seen.sums.push([...new Set(views.map(sum))]))
+    .observe(document.querySelector("#views"), { childList: true, subtree: true });
+  new MutationObserver(() => button.disabled || seen.whenEnabled.push(sum("overall")))
+    .observe(button, { attributes: true });
+}"""
+
+
+async def start_app(spawn, *options, **env):  # noqa: F811
+    """Gives the process, the page's URL and the password."""
+    env["PYTHONPATH"] = str(ROOT)
+    app = spawn(ROOT / "examples/tenants/app.py", *options, program=[sys.executable], env=env)
+    announced = await asyncio.to_thread(app.stdout.readline)
+    return app, *re.fullmatch(r"Open (\S+) .* (\S+)\n", announced or app.stderr.read()).groups()
 
 
 async def submit(page, form, **fields):
     for name, value in fields.items():
         await page.fill(f"#{form} [name={name}]", value)
-    await page.keyboard.press("Enter")
+    await page.click(f"#{form} button")
+
+
+async def shows_its_orders(page, db, org):
+    """Every view on the page equals its pipeline over the tenant's orders, in order."""
+    for name, view in VIEWS.items():
+        rows = await (await db.orders.aggregate([{"$match": {"org": org}}, *view["pipeline"]])).to_list()
+        fields = ("customer", "product", "amount") if name == "latest" else ("_id", "orders", "total")
+        await expect(page.locator(f"#{name} td")).to_have_text(
+            [str(row[each]) for row in rows for each in fields]
+        )
+    await expect(page.locator("#connection")).to_have_text("live")
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
 
 
 @pytest.mark.soak
-@pytest.mark.parametrize("server_is", ["given", "its own"])
-async def test_each_user_sees_their_own_tenants_totals_change(spawn, uri, db, server_is):  # noqa: F811
-    options = ["--uri", uri, "--database", db.name] if server_is == "given" else []
-    app = spawn(
-        ROOT / "examples/tenants/app.py", *options, program=[sys.executable], env={"PYTHONPATH": str(ROOT)}
-    )
-    async with chromium() as browser:
-        ada, gus = await browser.new_page(), await browser.new_page()
-        announced = await asyncio.to_thread(app.stdout.readline)
-        url, password = re.fullmatch(r"Open (\S+) .* (\S+)\n", announced or app.stderr.read()).groups()
-        await asyncio.gather(ada.goto(url), gus.goto(url))
-        await submit(ada, "sign-in", user="ada", password="wrong")
-        await expect(ada.locator("#error")).to_contain_text("wrong")
-        await submit(ada, "sign-in", user="ada", password=password)
-        await submit(gus, "sign-in", user="gus", password=password)
-        await expect(ada.locator("td")).to_have_text(["Road Runner", "1", "40", "Coyote", "1", "2"])
+@pytest.mark.parametrize("launch", [chromium, firefox])
+async def test_two_tenants_screens_agree_behind_a_proxy_while_a_daemon_dies(spawn, uri, db, launch):  # noqa: F811
+    place, daemons = ["--uri", uri, "--database", db.name], {}
+    for port in (free_port(), free_port()):
+        env = {"MATERIALIZER_JWT_SECRET": SECRET, "MATERIALIZER_LEASE": "3s"}
+        daemons[port] = spawn(
+            "run", *place, "--http", f"127.0.0.1:{port}", env=env, stderr=subprocess.DEVNULL
+        )
+    _, url, password = await start_app(spawn, *place, "--daemon", PREFIX, MATERIALIZER_JWT_SECRET=SECRET)
 
-        await submit(ada, "order", customer="Coyote", amount="50")
-        await expect(ada.locator("td")).to_have_text(["Coyote", "2", "52", "Road Runner", "1", "40"])
-        await expect(gus.locator("#connection")).to_have_text("live")
+    async def sell_to_many():
+        order = {"org": "acme", "seller": "bo", "product": "Rocket"}
+        for number in range(14):
+            amount, at = 7 * number % 60 + 1, datetime.now(UTC)
+            await db.orders.insert_one({**order, "customer": f"c{number}", "amount": amount, "at": at})
+            await asyncio.sleep(0.02)
+
+    async with front(urlsplit(url).port, list(daemons)) as proxy, launch() as browser:
+        window = await browser.new_context()
+        ada, gus = await window.new_page(), await window.new_page()
+        for page, user, org in ((ada, "ada", "acme"), (gus, "gus", "globex")):
+            await page.goto(proxy.url)
+            await submit(page, "sign-in", user=user, password=password)
+            await shows_its_orders(page, db, org)
+            await page.evaluate(WATCH)
+        await until(lambda: len(proxy.streams) == 2)  # one for each tab
+
+        await sell_to_many()
+        await shows_its_orders(ada, db, "acme")
+        await expect(ada.locator("#top_ten tr")).to_have_count(10)
+        before = int(await ada.text_content("#overall td:last-child"))
+        await ada.fill("#order [name=customer]", "Coyote")
+        await ada.fill("#order [name=amount]", "500")
+        await ada.dblclick("#order button")
+        await ada.wait_for_function("seen.whenEnabled.length")
+
+        # The daemon that dies holds the views and, once the proxy prefers it, both streams.
+        holder = (await db.materializer.status.find_one({"_id": "overall"}))["daemon"]
+        [port] = [port for port, daemon in daemons.items() if str(daemon.pid) in holder.split("-")]
+        if proxy.streams != [port, port]:
+            proxy.daemon_ports.reverse()
+            proxy.cut_streams()
+            await until(lambda: proxy.streams == [port, port])
+        daemons[port].kill()
+        await submit(ada, "order", customer="Road Runner", amount="1000")
         await submit(gus, "order", customer="<b>Coyote</b>", amount="7")
-        await expect(gus.locator("td")).to_have_text(["Scorpio", "1", "100", "<b>Coyote</b>", "1", "7"])
-        await expect(ada.locator("td")).to_have_count(6)
+        await ada.wait_for_function("seen.whenEnabled.length == 2")
+        await gus.wait_for_function("seen.whenEnabled.length")
+        await sell_to_many()
+        for page, org, totals in ((ada, "acme", [before + 500, before + 1500]), (gus, "globex", [107])):
+            await shows_its_orders(page, db, org)
+            seen = await page.evaluate("seen")
+            assert (seen["whenEnabled"], await page.text_content("#error")) == (totals, "")
+            assert seen["sums"] and all(len(sums) == 1 for sums in seen["sums"])
+        assert {sums[0] for sums in seen["sums"]} <= {100, 107}
+        assert [await db.orders.distinct("org", {"amount": n}) for n in (500, 1000)] == [["acme"], ["acme"]]
+        assert await db.orders.count_documents({"amount": 500}) == 1 and proxy.compressed
+
+        await gus.click("#sign-out")
+        await expect(gus.locator("#sign-in")).to_be_visible()
+        await ada.reload()
+        await expect(ada.locator("main h1")).to_have_text("ada at acme")
+
+
+@pytest.mark.soak
+async def test_it_runs_by_itself_and_says_what_has_failed(spawn):  # noqa: F811
+    app, url, password = await start_app(spawn)
+    async with chromium() as browser:
+        page = await browser.new_page()
+        await page.goto(url)
+        await submit(page, "sign-in", user="ada", password="wrong")
+        await expect(page.locator("#error")).to_contain_text("wrong")
+        await submit(page, "sign-in", user="ada", password=password)
+        await submit(page, "order", customer="Coyote", amount="0")
+        await expect(page.locator("#error")).to_contain_text("amount")
+
+        async def lose_the_answer(route):
+            await route.fetch()
+            await route.abort()
+
+        await page.route("**/orders", lose_the_answer, times=1)
+        await submit(page, "order", amount="50")
+        await expect(page.locator("#error")).to_contain_text("does not answer")
+        await submit(page, "order")
+        await expect(page.locator("#order [name=amount]")).to_be_empty()
+        await expect(page.locator("#order button")).to_be_enabled()
+        assert await page.locator("#top_ten td").all_text_contents() == "Coyote,2,52,Road Runner,1,40".split(
+            ","
+        )
 
         app.send_signal(signal.SIGINT)
-        await expect(ada.locator("#connection")).to_have_text("stale")
+        await expect(page.locator("#connection")).to_have_text("stale")
     assert await asyncio.to_thread(app.communicate) == ("", "")
     assert app.returncode == 0
-
-
-@pytest.mark.soak
-async def test_a_tab_takes_nothing_from_a_sign_in_in_another_tab(spawn, uri, db):  # noqa: F811
-    options = ["--uri", uri, "--database", db.name]
-    app = spawn(
-        ROOT / "examples/tenants/app.py", *options, program=[sys.executable], env={"PYTHONPATH": str(ROOT)}
-    )
-    async with chromium() as browser:
-        window = await browser.new_context()
-        first, second = await window.new_page(), await window.new_page()
-        announced = await asyncio.to_thread(app.stdout.readline)
-        url, password = re.fullmatch(r"Open (\S+) .* (\S+)\n", announced or app.stderr.read()).groups()
-        await asyncio.gather(first.goto(url), second.goto(url))
-        await submit(first, "sign-in", user="ada", password=password)
-        await expect(first.locator("td")).to_have_count(6)
-        await submit(second, "sign-in", user="gus", password=password)
-        await expect(second.locator("td")).to_have_text(["Scorpio", "1", "100"])
-
-        await submit(first, "order", customer="Coyote", amount="50")
-        await expect(first.locator("td")).to_have_text(["Coyote", "2", "52", "Road Runner", "1", "40"])
-        assert await db.orders.distinct("org", {"amount": 50}) == ["acme"]
-        await second.click("#sign-out")
-        await expect(second.locator("#sign-in")).to_be_visible()
-        await first.reload()
-        await expect(first.locator("main h1")).to_have_text("ada at acme")

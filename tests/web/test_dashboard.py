@@ -241,7 +241,7 @@ async def test_an_operator_finds_values_failures_consumers_and_past_lag(harness,
         assert (await http.get("/views/persons/rows?offset=-1")).json()["error_code"] == "bad_parameter"
 
         await page.click("#views >> text=by_word")
-        await expect(page.locator("#rows-note")).to_contain_text("many partitions")
+        await expect(page.locator("#rows-note")).to_have_text("Choose a tenant.")
         await page.get_by_label("Partition").fill("null")
         await page.keyboard.press("Enter")
         await expect(page.locator("#rows td")).to_have_text(["1"])

@@ -11,6 +11,7 @@ from materializer.engine import Costs, Progress
 from materializer.engine.failures.skips import skipped_in
 from materializer.errors import ViewError
 from materializer.plan import Plan
+from materializer.plan.printing import stage_names
 from materializer.records import FORMAT
 from materializer.records.leases import Lease
 from materializer.targets.late_spans import count_late
@@ -84,6 +85,7 @@ class ViewStatus:
             [
                 {
                     "title": ", ".join(operator.description.title for operator in node.operators),
+                    "stages": stage_names(node),
                     "inputs": plan.inputs_of(*node.operators),
                     "cost": "; ".join(
                         dict.fromkeys(operator.description.cost for operator in node.operators)

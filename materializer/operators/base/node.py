@@ -40,6 +40,8 @@ class Node:
     edges: list[Edge] = field(default_factory=list)
     later: Pipeline = ()
     """The stages that its output goes on to, as far as the end of its own pipeline or sub-pipeline."""
+    holds: Pipeline = ()
+    """The stages of the pipeline that it stands for, its head's included. Only a status uses them."""
 
     @property
     def operators(self) -> list[Operator]:

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+from bson import Binary, ObjectId
+
 from materializer.client.reports import unknown
 from materializer.views.partition_text import parse_partition
 from materializer.views.readers import ByClaim, Readers
@@ -70,9 +72,10 @@ def _chosen_by_user(user: User, readers: ByClaim, asked: str | None) -> Any:
 
 
 def _named_by_operator(view: ViewFacts, asked: str) -> Any:
-    if isinstance(view.readers, ByClaim) and view.readers.kind:
+    parsed = parse_partition(asked)
+    if isinstance(view.readers, ByClaim) and view.readers.kind and not isinstance(parsed, ObjectId | Binary):
         return _converted(view.readers, asked)
-    return asked if view.definition.get("partition") == asked else parse_partition(asked)
+    return asked if view.definition.get("partition") == asked else parsed
 
 
 def _converted(readers: ByClaim, asked: str) -> Any:

@@ -19,15 +19,19 @@ export function showText(node, text) {
   node.hidden = !text;
 }
 
-/** Moves only the children that are out of place, so that the others keep their focus. */
+/** Moves only the children that are out of place. The focus stays, or goes to what has taken its child's place. */
 export function arrange(parent, children) {
-  const wanted = new Set(children);
+  const [wanted, focused] = [new Set(children), document.activeElement];
+  const place = [...parent.children].findIndex((child) => child.contains(focused));
   for (const child of [...parent.children]) if (!wanted.has(child)) child.remove();
   let next = parent.firstElementChild;
   for (const child of children) {
     if (child === next) next = next.nextElementSibling;
     else parent.insertBefore(child, next);
   }
+  if (place < 0 || document.activeElement === focused) return;
+  const heir = children[Math.min(place, children.length - 1)];
+  (focused.isConnected ? focused : (heir?.querySelector("a") ?? heir))?.focus({ preventScroll: true });
 }
 
 export const linkTo = (view) => `#${new URLSearchParams({ view })}`;

@@ -6,6 +6,14 @@ export const several = (number, noun) => `${count(number)} ${noun}${number === 1
 
 export const shorten = (text, length) => (text.length > length ? `${text.slice(0, length - 1)}…` : text);
 
+/** Names often differ only at their end, so it is the middle that goes. */
+export function shortenName(name, length) {
+  const half = Math.floor((length - 1) / 2);
+  return name.length > length ? `${name.slice(0, half)}…${name.slice(-half)}` : name;
+}
+
+export const percent = (share) => (share > 0 && share < 0.005 ? "<1%" : `${Math.round(share * 100)}%`);
+
 export function duration(seconds) {
   if (seconds === null) return "–";
   if (seconds < 1) return `${Math.round(seconds * 1000)} ms`;
@@ -14,7 +22,7 @@ export function duration(seconds) {
 }
 
 export function stateText(view) {
-  const progress = view.progress ? ` ${Math.floor(view.progress * 100)}%` : "";
+  const progress = view.progress !== null ? ` ${Math.floor(view.progress * 100)}%` : "";
   const phase = view.phase ? ` (${view.phase.replaceAll("_", " ")})` : "";
   return view.state + progress + phase;
 }

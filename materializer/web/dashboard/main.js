@@ -1,8 +1,9 @@
 // Polls the list of views and hands it to the panels.
 
 import { get, hasToken, messageOf, SILENT, useToken } from "./api.js";
-import { byId, showText } from "./dom.js";
-import { count, several } from "./format.js";
+import { byId, html, linkTo, showText } from "./dom.js";
+import { count, percent, several, shortenName } from "./format.js";
+import { flawsOf } from "./health.js";
 import { drawGraph } from "./overview/graph.js";
 import { showList } from "./overview/list.js";
 import { drawPlot, recordLag } from "./overview/plot.js";
@@ -12,6 +13,7 @@ import { showDetail } from "./view/detail.js";
 const PERIOD_MS = 1000;
 const PERIOD_PER_VIEW_MS = 4; // a long list costs the daemon more, so it is asked for less often
 const OVERDUE_MS = 2000;
+const BUSY = 0.01;
 
 let views = [];
 let firstSeen;
@@ -61,17 +63,29 @@ function render() {
 }
 
 function showTotals() {
-  const states = new Map();
-  for (const { state } of views) states.set(state, (states.get(state) ?? 0) + 1);
+  const counts = new Map();
+  for (const view of views) {
+    const flaws = flawsOf(view).map(({ kind }) => kind);
+    for (const kind of view.state === "ok" && flaws.length ? flaws : [view.state, ...flaws]) {
+      counts.set(kind, (counts.get(kind) ?? 0) + 1);
+    }
+  }
   const rows = views.reduce((sum, view) => sum + view.rows, 0);
-  const parts = [...states].map(([state, number]) => `${count(number)} ${state}`);
-  showText(byId("totals"), [several(views.length, "view"), ...parts, several(rows, "row")].join("  ·  "));
+  const toneOf = (kind) => (kind === "ok" ? "" : views.some(({ state }) => state === kind) ? kind : "flawed");
+  const parts = [...counts].map(([kind, number]) => [`${count(number)} ${kind}`, toneOf(kind)]);
+  const all = [[several(views.length, "view"), ""], ...parts, [several(rows, "row"), ""]];
+  byId("totals").replaceChildren(...all.map(([text, tone]) => html("span", { class: tone }, text)));
+
+  const busiest = views.reduce((most, view) => (view.load > (most?.load ?? BUSY) ? view : most), null);
+  showText(byId("busiest"), busiest && `busiest: ${shortenName(busiest.name, 25)} ${percent(busiest.load)}`);
+  if (busiest) byId("busiest").href = linkTo(busiest.name);
 }
 
 function showConnection(state, text, trouble) {
   byId("connection").className = `state ${state}`;
   showText(byId("connection"), text);
   showText(byId("trouble"), trouble);
+  showText(byId("row-trouble"), trouble);
 }
 
 function askForToken() {

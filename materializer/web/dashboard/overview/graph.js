@@ -2,7 +2,8 @@
 
 import { drawDiagram } from "../diagram.js";
 import { byId, linkTo, showText, svg } from "../dom.js";
-import { shorten } from "../format.js";
+import { shortenName } from "../format.js";
+import { toneOf } from "../health.js";
 
 const MAX_VIEWS = 30;
 const [WIDTH, HEIGHT] = [148, 24];
@@ -39,10 +40,15 @@ function nodesOf(views) {
   const byName = new Map(views.map((view) => [view.name, view]));
   for (const view of views) {
     const inputs = view.inputs.filter((name) => byName.has(name));
-    const collections = view.collections.filter((name) => !inputs.some((i) => byName.get(i).target === name));
+    const collections = view.collections
+      .filter((name) => !inputs.some((i) => byName.get(i).target === name))
+      .map((name) => (view.source_database ? `${view.source_database}.${name}` : name));
     for (const name of collections) nodes.set(`collection ${name}`, { name, reads: [] });
     const reads = [...inputs.map((name) => `view ${name}`), ...collections.map((name) => `collection ${name}`)];
-    nodes.set(`view ${view.name}`, { name: view.name, state: view.state, reads });
+    nodes.set(`view ${view.name}`, { name: view.name, state: toneOf(view), reads });
+    // A node of its own, since a view can read the collection that it writes to.
+    if (view.into && !nodes.has(`into ${view.into}`)) nodes.set(`into ${view.into}`, { name: view.into, reads: [] });
+    if (view.into) nodes.get(`into ${view.into}`).reads.push(`view ${view.name}`);
   }
   return nodes;
 }
@@ -51,7 +57,7 @@ function box({ name, state, x, y }, isChosen) {
   const parts = [
     svg("title", {}, name),
     svg("rect", { x, y, width: WIDTH, height: HEIGHT, rx: state ? 6 : 12 }),
-    svg("text", { x: x + (state ? 22 : 14), y: y + 16 }, shorten(name, 19)),
+    svg("text", { x: x + (state ? 22 : 14), y: y + 16 }, shortenName(name, 19)),
   ];
   if (!state) return svg("g", { class: "node collection" }, ...parts);
   const dot = svg("circle", { cx: x + 12, cy: y + HEIGHT / 2, r: 3.5, class: state });

@@ -1,11 +1,11 @@
 // The table of views.
 
 import { arrange, byId, html, linkTo, moveWithArrows, showText } from "../dom.js";
-import { count, duration, stateText } from "../format.js";
+import { count, duration, percent, stateText } from "../format.js";
+import { flawsOf, toneOf, urgencyOf } from "../health.js";
 import { Pager } from "../pager.js";
 
 const MAX_SHOWN = 200;
-const TROUBLED = new Set(["errored", "cycle", "unserved"]);
 
 const keepTabStop = moveWithArrows(byId("views"), "a");
 const pager = new Pager(byId("views-pager"), () => showList(...given));
@@ -16,12 +16,14 @@ export function showList(views, chosen) {
   given = [views, chosen];
   const words = byId("filter").value.toLowerCase().split(/\s+/);
   const matching = views.filter((view) => {
-    const text = `${view.name} ${view.state} ${view.strategy ?? ""}`.toLowerCase();
+    const flaws = flawsOf(view).flatMap(({ kind, text }) => [kind, text]);
+    const text = [view.name, view.state, view.strategy, ...flaws, ...tiesOf(view)].join(" ").toLowerCase();
     return words.every((word) => text.includes(word));
   });
   // A name that was typed in full comes first, however many others contain it.
-  const rank = (view) => 2 * (view.name === byId("filter").value) + (TROUBLED.has(view.state) || view.error !== null);
-  matching.sort((a, b) => rank(b) - rank(a));
+  const isTyped = (view) => view.name === byId("filter").value;
+  const rank = byId("by-load").ariaPressed === "true" ? (view) => view.load : urgencyOf;
+  matching.sort((a, b) => isTyped(b) - isTyped(a) || rank(b) - rank(a));
   if (pager.offset >= matching.length) pager.rewind();
   const shown = matching.slice(pager.offset, pager.offset + MAX_SHOWN);
   pager.show(shown.length, pager.offset + shown.length < matching.length, matching.length);
@@ -36,10 +38,11 @@ function newLine(name) {
   const line = html(
     "tr",
     {},
-    html("td", { title: name }, html("a", { href: linkTo(name) }, name)),
-    html("td", {}, html("span", {})),
+    html("td", { title: name }, html("a", { href: linkTo(name) }, name), html("small", {})),
+    html("td", {}, html("span", {}), html("small", { class: "flawed" })),
     html("td", { class: "wide" }, html("span", { class: "tag" })),
-    html("td", { class: "number" }, html("span", {})),
+    html("td", { class: "number wide" }, html("span", {})),
+    html("td", { class: "number load" }, html("span", {})),
     html("td", { class: "number" }, html("span", {})),
   );
   line.addEventListener("click", () => (location.hash = linkTo(name)));
@@ -47,15 +50,28 @@ function newLine(name) {
 }
 
 function update(line, view, isChosen) {
-  const [state, strategy, rows, lag] = line.querySelectorAll("span");
+  const [state, strategy, rows, load, lag] = line.querySelectorAll("span");
+  const [ties, flaws] = line.querySelectorAll("small");
   line.classList.toggle("chosen", isChosen);
-  state.className = `state ${view.state}`;
+  state.className = `state ${toneOf(view)}`;
   showText(state, stateText(view));
   showText(strategy, view.strategy);
   showText(rows, count(view.rows));
+  showText(load, percent(view.load));
+  load.parentElement.style.setProperty("--share", `${Math.min(1, view.load) * 100}%`);
   showText(lag, duration(view.lag_seconds));
+  showText(ties, tiesOf(view).join(" · "));
+  showText(flaws, flawsOf(view).map(({ text }) => text).join(" · "));
 }
 
+const tiesOf = ({ source_database: database, together, into }) =>
+  [database && `from ${database}`, together && `together: ${together}`, into && `into ${into}`].filter(Boolean);
+
+byId("by-load").addEventListener("click", ({ target }) => {
+  target.ariaPressed = String(target.ariaPressed !== "true");
+  pager.rewind();
+  showList(...given);
+});
 byId("filter").addEventListener("input", () => {
   pager.rewind();
   showList(...given);

@@ -1,7 +1,7 @@
 // The recent lag: what the daemon had recorded when the view was chosen, and what this page has seen since.
 
 import { byId, showText, svg } from "../dom.js";
-import { duration, shorten } from "../format.js";
+import { duration, shortenName } from "../format.js";
 
 const [SHORTEST_SPAN, LONGEST_SPAN] = [10, 900];
 const CEILINGS = [0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 30, 60, 240, 600, 3600];
@@ -37,7 +37,7 @@ export function drawPlot(chosen) {
   }
   const { width, height } = byId("plot").getBoundingClientRect();
   if (!samples.length || !width) return;
-  showText(byId("plot-name"), chosen && shorten(chosen.name, 30));
+  showText(byId("plot-name"), chosen && shortenName(chosen.name, 30));
   const now = samples.at(-1).time;
   const span = Math.max(SHORTEST_SPAN, now - samples[0].time);
   const series = {

@@ -2,7 +2,8 @@
 
 import { get, messageOf, viewPath } from "../api.js";
 import { byId, html, showText } from "../dom.js";
-import { bytes, count, duration, stateText } from "../format.js";
+import { bytes, count, duration, percent, stateText } from "../format.js";
+import { adviceOn, flawsOf, toneOf } from "../health.js";
 import { addHistory } from "../overview/plot.js";
 import { cell, literal } from "../values.js";
 import { showConsumers } from "./consumers.js";
@@ -21,13 +22,14 @@ export function showDetail(view) {
   if (!view) return;
   current.view = view;
   showText(byId("name"), view.name);
-  byId("state").className = `state ${view.state}`;
-  showText(byId("state"), stateText(view));
+  byId("state").className = `state ${toneOf(view)}`;
+  showText(byId("state"), [stateText(view), ...flawsOf(view).map(({ text }) => text)].join(" · "));
+  showText(byId("advice"), adviceOn(view));
   showText(byId("error"), view.error);
   showFacts(view);
   showConsumers(view.consumers);
   drawPlan(view.nodes);
-  const standing = `${view.state} ${view.strategy} ${view.skipped} ${view.error}`;
+  const standing = `${view.state} ${view.strategy} ${view.skipped} ${view.late} ${view.error}`;
   if (standing !== current.standing || performance.now() - current.asked > ASK_AGAIN_MS) {
     Object.assign(current, { standing, asked: performance.now() });
     describe(current);
@@ -51,13 +53,18 @@ function showFacts(view) {
     Strategy: view.strategy,
     Rows: count(view.rows),
     Lag: duration(view.lag_seconds),
+    Load: percent(view.load),
     "As of": view.as_of && new Date(view.as_of.$timestamp.t * 1000).toLocaleTimeString("en-GB"),
     Skipped: view.skipped ? count(view.skipped) : null,
+    "Late documents": view.late ? count(view.late) : null,
+    "Partly expired when built": view.partial?.map(cell).join(", ").replaceAll("T00:00:00Z", ""),
     "Frozen early": view.kept ? count(view.kept) : null,
     "Stopped partitions": view.stopped.length ? count(view.stopped.length) : null,
     Tables: view.table_bytes ? bytes(view.table_bytes) : null,
     Source: view.collections[0],
+    "Source database": view.source_database,
     Target: view.target,
+    Into: view.into,
     Partition: view.partition === null ? null : cell(view.partition),
     Together: view.together,
     "Read as plain collections": view.plain_inputs.length ? `${view.plain_inputs.join(", ")} (paused or periodic)` : null,

@@ -17,8 +17,9 @@ export function showFailures(view) {
     [name, shown] = [view?.name, null];
     pager.rewind();
     byId("failures").hidden = true;
+    byId("failure-list").replaceChildren();
   }
-  if (view?.skipped || view?.error) load();
+  if (view?.skipped || view?.late || view?.error) load();
   else byId("failures").hidden = true;
 }
 
@@ -48,13 +49,15 @@ async function load() {
 function item(failure, isOpen) {
   const { kind, collection, key, cause, partition } = failure;
   const place = `${collection ? ` of ${collection}` : ""}${partition === null ? "" : ` in ${literal(partition)}`}`;
-  const subject = `${kind} ${literal(key)}${place}`;
+  const what = kind !== "late" ? `${kind} ${literal(key)}` : collection ? `late document ${literal(key)}` : "late documents";
+  const subject = what + place;
   const summary = html("summary", {}, html("code", {}, subject), " ", html("span", {}, cause));
   return html("details", isOpen ? { open: "" } : {}, summary, html("pre", {}, contentOf(failure)));
 }
 
-function contentOf({ kind, key, bytes: size, document }) {
+function contentOf({ kind, collection, key, bytes: size, document }) {
   if (document) return literal(document, 60);
   if (size) return `The document takes ${bytes(size)}, which is too much to show here.`;
-  return kind === "document" ? "The document is no longer there." : `The key: ${literal(key, 60)}`;
+  if (kind === "late" && !collection) return "These are counted, but not listed one by one.";
+  return kind === "document" || kind === "late" ? "The document is no longer there." : `The key: ${literal(key, 60)}`;
 }

@@ -4,7 +4,7 @@ import { drawDiagram } from "../diagram.js";
 import { byId, html, svg } from "../dom.js";
 import { bytes, duration, several } from "../format.js";
 
-const [WIDTH, HEIGHT, INSET] = [204, 112, 10];
+const [WIDTH, HEIGHT, INSET] = [204, 143, 10];
 
 let drawn;
 
@@ -18,7 +18,7 @@ export function drawPlan(nodes) {
 }
 
 /** The bar is the node's share of the time that the view has taken on the server. */
-function box({ number, title, cost, server_seconds, documents, table_bytes, x, y }, seconds) {
+function box({ number, title, stages = [], cost, server_seconds, documents, table_bytes, x, y }, seconds) {
   const spent = [duration(server_seconds), several(documents, "document"), ...(table_bytes ? [bytes(table_bytes)] : [])];
   const share = seconds ? (server_seconds / seconds) * (WIDTH - 2 * INSET) : 0;
   return svg(
@@ -29,6 +29,7 @@ function box({ number, title, cost, server_seconds, documents, table_bytes, x, y
       "foreignObject",
       { x: x + INSET, y: y + 6, width: WIDTH - 2 * INSET, height: HEIGHT - 18 },
       html("p", { class: "operation", title }, `${number}. ${title}`),
+      html("p", { class: "stages", title: stages.join(" ") }, stages.join(" ")),
       html("p", { class: "cost", title: cost }, cost),
       html("p", { class: "spent" }, spent.map((part) => part.replace(" ", "\u00a0")).join(" · ")),
     ),

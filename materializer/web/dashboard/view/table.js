@@ -3,7 +3,8 @@
 import { fieldsOf } from "../api.js";
 import { arrange, byId, html, moveWithArrows, showText } from "../dom.js";
 import { several, shorten } from "../format.js";
-import { cell, isNumber, literal } from "../values.js";
+import { cell, isNumber } from "../values.js";
+import { openRow } from "./open-row.js";
 
 const MAX_COLUMNS = 40;
 const MAX_CELL = 200;
@@ -43,11 +44,7 @@ export class Table {
 
   #newLine(key) {
     const line = html("tr", { tabindex: -1 }, ...this.#fields.map(() => html("td", {})));
-    const open = () => {
-      showText(byId("row-key"), `Row ${key}`);
-      showText(byId("row-value"), literal(this.#rows.get(key), 60));
-      byId("row").showModal();
-    };
+    const open = () => openRow(key, this.#rows.get(key));
     line.addEventListener("click", () => getSelection().isCollapsed && open());
     line.addEventListener("keydown", (event) => event.key === "Enter" && (event.preventDefault(), open()));
     return line;
@@ -55,7 +52,7 @@ export class Table {
 
   #layOut(fields, values) {
     this.#fields = fields;
-    this.#lines.clear();
+    for (const line of this.#lines.values()) line.replaceChildren(...fields.map(() => html("td", {})));
     const kind = (field) => (values.some((row) => isNumber(row.get(field))) ? "number" : "");
     const heads = fields.map((field) => html("th", { class: kind(field) }, field));
     byId("rows").tHead.replaceChildren(html("tr", {}, ...heads));
