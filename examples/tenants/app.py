@@ -3,8 +3,8 @@
     python examples/tenants/app.py
 
 It starts a throwaway MongoDB, which needs the `local` extra, and a daemon. The application itself only writes
-orders and signs tokens. The page reads the views of views.yaml from the daemon, which gives each token its own
-tenant's rows.
+orders and signs tokens. The page reads the views of views.yaml from the daemon, which gives each token its
+own tenant's rows.
 """
 
 import argparse

@@ -1,6 +1,7 @@
 """A webhook endpoint that keeps a copy of a view, and fails as it is told to."""
 
 import asyncio
+import json
 from collections import deque
 from contextlib import suppress
 from http.client import parse_headers
@@ -18,6 +19,9 @@ class Receiver:
         self.script = deque()
         self.requests = []
         self.rows = {}
+        self.partitions = {}
+        """The rows of each partition, by its JSON. `rows` has those of the last page's."""
+        self.sizes, self.headers, self.most_bytes = [], {}, float("inf")
         self.port = 0
         self._applied, self._latest = set(), ""
         self._writers = set()
@@ -46,7 +50,10 @@ class Receiver:
                 await reader.readexactly(int(headers["Content-Length"])), headers
             )
             self.requests.append((line.decode(), headers["webhook-id"], message))
+            self.headers = headers
+            self.sizes.append(int(headers["Content-Length"]))
             answer = self.script.popleft() if self.script else "200 OK"
+            answer = "413 Too large" if self.sizes[-1] > self.most_bytes else answer
             if answer in ("200 OK", "slow", "crash"):
                 self._apply(headers["webhook-id"], message)
             if answer == "slow":
@@ -61,6 +68,7 @@ class Receiver:
         assert message["timestamp"] > self._latest
         self._applied.add(message_id)
         self._latest, page = message["timestamp"], message["data"]
+        self.rows = self.partitions.setdefault(json.dumps(page["partition"]), {})
         if page["reset"]:
             self.rows.clear()
         self.rows.update({row["key"]: row["value"] for row in page["changed"]})

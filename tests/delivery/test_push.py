@@ -8,6 +8,7 @@ from email.utils import format_datetime
 import pytest
 
 from materializer import MaterializerError
+from materializer.tasks import cancel
 from materializer.web.feeds.messages import logs_of
 from materializer.web.webhooks import Endpoint
 from storage import DocumentStorage, Wakeup
@@ -153,7 +154,43 @@ def test_mistakes_are_named_before_anything_is_sent(command, monkeypatch):
     assert "base64" in refusal()
     for url in ("ftp://me:s3cret@127.0.0.1/", "127.0.0.1:9000", "http://127.0.0.1:99999", "http:///hook"):
         assert "not an http or https URL" in refusal(url)
+    monkeypatch.setenv("MATERIALIZER_PUSH_SECRET", SECRET)
+    for header in ("s3cret", "Key s3cret", "A b: s3cret", "Key: s3cret\r\nOther: 1", "Key: s3cret é"):
+        assert "not a name, a colon" in refusal("http://127.0.0.1/", "--header", header)
+    assert "itself" in refusal("http://127.0.0.1/", "--header", "Webhook-Signature: s3cret")
+    assert "either" in refusal("http://127.0.0.1/", "--partition", "a", "--all-partitions")
     monkeypatch.delitem(sys.modules, "materializer.web.webhooks")
     monkeypatch.setitem(sys.modules, "standardwebhooks", None)
     assert "`push` extra" in refusal()
     assert "name the view" in command("consumers", "--remove", "index").err
+
+
+@pytest.mark.usefixtures("patient_releases")
+@pytest.mark.parametrize("receiver_takes", [60_000, 250_000])
+@pytest.mark.first_case
+async def test_the_limit_is_on_the_body_and_a_413_makes_it_smaller(db, receiver_takes):
+    # A pruned tombstone puts the floor above the first rows, from where a shortened page must still go on.
+    storage, log = DocumentStorage(db, "things", max_tombstones=0), Log(db, "things")
+    rows = {f"k{number}": {"text": "я" * 500} for number in range(200)}
+    await storage.set_many({**rows, "gone": {}})
+    await storage.delete("gone")
+    hold = Hold(log, "push", 10, 1000)
+    async with Receiver() as receiver:
+        receiver.most_bytes = receiver_takes
+        endpoint = Endpoint(
+            receiver.url, SECRET, 30, ManualClock(), max_bytes=250_000, headers=["X-Key: a b"]
+        )
+        delivered = deliveries(hold, logs_of(db), PageSize(1000, 250_000), Wakeup(log))
+        pushing = asyncio.create_task(endpoint.serve("view", hold, delivered))
+        await until(lambda: receiver.rows == rows)
+        await storage.delete_many(list(rows)[::2])
+        await storage.set_many(rows := {key: {"text": "ю" * 500} for key in list(rows)[1::2]})
+        await until(lambda: receiver.rows == rows)
+        await cancel([pushing])
+    refused = [size for size in receiver.sizes if size > receiver_takes]
+    assert 200_000 < max(receiver.sizes) <= 250_000 and receiver.headers["X-Key"] == "a b"
+    assert len(set(refused)) == len(refused) == (2 if receiver_takes == 60_000 else 0)
+    taken = (
+        each for each, size in zip(receiver.requests, receiver.sizes, strict=True) if size <= receiver_takes
+    )
+    assert sum(message["data"]["reset"] for _, _, message in taken) == 1

@@ -1,6 +1,7 @@
 """A reverse proxy such as sites have: it compresses, and sends `/live/…` to one of several daemons."""
 
 import asyncio
+import re
 import zlib
 from contextlib import asynccontextmanager, suppress
 
@@ -35,13 +36,16 @@ class Front:
     async def _pass_on(self, from_client, to_client):
         line, _, headers = (await from_client.readuntil(b"\r\n\r\n")).decode().partition("\r\n")
         method, path, _ = line.split()
+        # A server that answers and closes before the body has come would reset the connection.
+        length = re.search(r"^content-length: (\d+)", headers, re.IGNORECASE | re.MULTILINE)
+        body = await from_client.readexactly(int(length[1]) if length else 0)
         for port in self.daemon_ports if path.startswith(f"{PREFIX}/") else [self.app_port]:
             with suppress(ConnectionError):
                 from_server, to_server = await asyncio.open_connection("127.0.0.1", port)
                 break
         else:
             return to_client.write(b"HTTP/1.0 502 Bad Gateway\r\n\r\n")
-        to_server.write(f"{method} {path.removeprefix(PREFIX)} HTTP/1.0\r\n{headers}".encode())
+        to_server.write(f"{method} {path.removeprefix(PREFIX)} HTTP/1.0\r\n{headers}".encode() + body)
         sending = asyncio.create_task(_copy(from_client, to_server))
         if path.startswith(f"{PREFIX}/events"):
             self._streams[asyncio.current_task()] = port

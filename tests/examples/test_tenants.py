@@ -4,6 +4,7 @@ import signal
 import socket
 import subprocess
 import sys
+from contextlib import asynccontextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -14,8 +15,10 @@ from playwright.async_api import expect
 from materializer.files import read_views
 from tests.cli.conftest import spawn  # noqa: F401
 from tests.daemon.samples import until
+from tests.examples.firefox import firefox_window
 from tests.examples.front import PREFIX, front
-from tests.web.site import chromium, firefox
+from tests.support.harness import eventually
+from tests.web.site import chromium
 from tests.web.tenants import SECRET
 
 ROOT = Path(__file__).parents[2]
@@ -27,11 +30,11 @@ WATCH = """() => {
   const sum = (view) => totals(view).reduce((all, cell) => all + Number(cell.textContent), 0);
   const views = ["overall", "by_customer", "by_product", "by_seller", "by_size", "by_day"];
   const button = document.querySelector("#order button");
-  window.seen = { sums: [], whenEnabled: [] };
+  const seen = (window.seen = { sums: [], whenEnabled: [] });
   new MutationObserver(() => seen.sums.push([...new Set(views.map(sum))]))
     .observe(document.querySelector("#views"), { childList: true, subtree: true });
   new MutationObserver(() => button.disabled || seen.whenEnabled.push(sum("overall")))
-    .observe(button, { attributes: true });
+    .observe(button, { attributeFilter: ["disabled"] });
 }"""
 
 
@@ -49,15 +52,34 @@ async def submit(page, form, **fields):
     await page.click(f"#{form} button")
 
 
+@asynccontextmanager
+async def chromium_window():
+    async with chromium() as browser:
+        yield await browser.new_context()
+
+
+async def texts(page, selector):
+    return await page.evaluate(
+        "(css) => [...document.querySelectorAll(css)].map((it) => it.textContent)", selector
+    )
+
+
+async def shows(page, selector, expected):
+    async def matches():
+        return await texts(page, selector) == expected
+
+    with suppress(TimeoutError):
+        await eventually(matches)
+    assert await texts(page, selector) == expected, await texts(page, "#error, #connection")
+
+
 async def shows_its_orders(page, db, org):
     """Every view on the page equals its pipeline over the tenant's orders, in order."""
     for name, view in VIEWS.items():
         rows = await (await db.orders.aggregate([{"$match": {"org": org}}, *view["pipeline"]])).to_list()
         fields = ("customer", "product", "amount") if name == "latest" else ("_id", "orders", "total")
-        await expect(page.locator(f"#{name} td")).to_have_text(
-            [str(row[each]) for row in rows for each in fields]
-        )
-    await expect(page.locator("#connection")).to_have_text("live")
+        await shows(page, f"#{name} td", [str(row[each]) for row in rows for each in fields])
+    await shows(page, "#connection", ["live"])
 
 
 def free_port():
@@ -66,7 +88,7 @@ def free_port():
 
 
 @pytest.mark.soak
-@pytest.mark.parametrize("launch", [chromium, firefox])
+@pytest.mark.parametrize("launch", [chromium_window, firefox_window])
 async def test_two_tenants_screens_agree_behind_a_proxy_while_a_daemon_dies(spawn, uri, db, launch):  # noqa: F811
     place, daemons = ["--uri", uri, "--database", db.name], {}
     for port in (free_port(), free_port()):
@@ -83,24 +105,24 @@ async def test_two_tenants_screens_agree_behind_a_proxy_while_a_daemon_dies(spaw
             await db.orders.insert_one({**order, "customer": f"c{number}", "amount": amount, "at": at})
             await asyncio.sleep(0.02)
 
-    async with front(urlsplit(url).port, list(daemons)) as proxy, launch() as browser:
-        window = await browser.new_context()
+    async with front(urlsplit(url).port, list(daemons)) as proxy, launch() as window:
         ada, gus = await window.new_page(), await window.new_page()
         for page, user, org in ((ada, "ada", "acme"), (gus, "gus", "globex")):
             await page.goto(proxy.url)
             await submit(page, "sign-in", user=user, password=password)
+            await page.fill("#order [name=customer]", "")  # it waits until the page has loaded again
             await shows_its_orders(page, db, org)
             await page.evaluate(WATCH)
         await until(lambda: len(proxy.streams) == 2)  # one for each tab
 
         await sell_to_many()
         await shows_its_orders(ada, db, "acme")
-        await expect(ada.locator("#top_ten tr")).to_have_count(10)
-        before = int(await ada.text_content("#overall td:last-child"))
+        assert len(await texts(ada, "#top_ten tr")) == 10
+        before = int(*await texts(ada, "#overall td:last-child"))
         await ada.fill("#order [name=customer]", "Coyote")
         await ada.fill("#order [name=amount]", "500")
         await ada.dblclick("#order button")
-        await ada.wait_for_function("seen.whenEnabled.length")
+        await eventually(lambda: ada.evaluate("() => window.seen.whenEnabled.length"))
 
         # The daemon that dies holds the views and, once the proxy prefers it, both streams.
         holder = (await db.materializer.status.find_one({"_id": "overall"}))["daemon"]
@@ -112,22 +134,22 @@ async def test_two_tenants_screens_agree_behind_a_proxy_while_a_daemon_dies(spaw
         daemons[port].kill()
         await submit(ada, "order", customer="Road Runner", amount="1000")
         await submit(gus, "order", customer="<b>Coyote</b>", amount="7")
-        await ada.wait_for_function("seen.whenEnabled.length == 2")
-        await gus.wait_for_function("seen.whenEnabled.length")
+        await eventually(lambda: ada.evaluate("() => window.seen.whenEnabled.length == 2"))
+        await eventually(lambda: gus.evaluate("() => window.seen.whenEnabled.length"))
         await sell_to_many()
         for page, org, totals in ((ada, "acme", [before + 500, before + 1500]), (gus, "globex", [107])):
             await shows_its_orders(page, db, org)
-            seen = await page.evaluate("seen")
-            assert (seen["whenEnabled"], await page.text_content("#error")) == (totals, "")
+            seen = await page.evaluate("() => window.seen")
+            assert (seen["whenEnabled"], await texts(page, "#error")) == (totals, [""])
             assert seen["sums"] and all(len(sums) == 1 for sums in seen["sums"])
         assert {sums[0] for sums in seen["sums"]} <= {100, 107}
         assert [await db.orders.distinct("org", {"amount": n}) for n in (500, 1000)] == [["acme"], ["acme"]]
         assert await db.orders.count_documents({"amount": 500}) == 1 and proxy.compressed
 
         await gus.click("#sign-out")
-        await expect(gus.locator("#sign-in")).to_be_visible()
+        await gus.fill("#sign-in [name=user]", "bo")
         await ada.reload()
-        await expect(ada.locator("main h1")).to_have_text("ada at acme")
+        await shows(ada, "main h1", ["ada at acme"])
 
 
 @pytest.mark.soak

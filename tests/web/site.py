@@ -1,6 +1,5 @@
 """A daemon with its listener, and the clients that tests point at it."""
 
-import asyncio
 import shutil
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
@@ -10,15 +9,11 @@ from bson import json_util
 from playwright.async_api import async_playwright, expect
 
 from materializer import Settings
-from materializer.local.binaries import Package, installed
 from materializer.web import serving
 from storage import Page, Row, Tombstone
 from tests.support.harness import PATIENCE
 
 TOTALS = [{"$group": {"_id": "$customer", "total": {"$sum": "$amount"}}}]
-_FIREFOX = Package("firefox", "Firefox", ("firefox",), "run the other tests alone")
-_OFFLINE = {"network.dns.disabled": True}
-"""The tests use only addresses, and Firefox would look up Mozilla's hosts."""
 
 
 @asynccontextmanager
@@ -85,21 +80,6 @@ async def events(http, path="/views/view/events", **options):
         lines = response.aiter_lines()
         yield Events(lines)
         await lines.aclose()
-
-
-@asynccontextmanager
-async def firefox():
-    """Mozilla's own build, installed on first use as MongoDB is."""
-    prefix = await asyncio.to_thread(installed, _FIREFOX)
-    expect.set_options(timeout=PATIENCE * 1000)
-    async with async_playwright() as playwright:
-        browser = await playwright.firefox.launch(
-            channel="moz-firefox", executable_path=prefix / "bin/firefox", firefox_user_prefs=_OFFLINE
-        )
-        try:
-            yield browser
-        finally:
-            await browser.close()
 
 
 @asynccontextmanager

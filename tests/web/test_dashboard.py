@@ -6,12 +6,12 @@ import re
 import sys
 import uuid
 from contextlib import aclosing
-from datetime import datetime
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 import pytest
 import pytest_asyncio
-from bson import Binary, Int64, ObjectId
+from bson import Binary, Decimal128, Int64, ObjectId
 from playwright.async_api import expect
 from pymongo import AsyncMongoClient
 
@@ -316,3 +316,160 @@ async def test_more_tabs_than_a_browser_has_connections_all_stay_live(harness, p
         for tab in tabs:
             await expect(tab.locator("#rows td")).to_have_text(["ping"])
             await expect(tab.locator("#connection")).to_have_text("live")
+
+
+async def test_what_is_wrong_is_marked_counted_and_first_and_what_is_busy_is_named(harness, page):
+    db, today = harness.db, datetime.now(UTC)
+    await db.codes.insert_many([{"_id": "fine", "org": "a", "n": "1"}, {"_id": "bad", "org": "b", "n": "x"}])
+    await db.uses.create_index("at", expireAfterSeconds=8 * 86400)
+    await db.uses.insert_many({"at": today - timedelta(days=age)} for age in (0, 5, 7.99))
+    numbers, daily = [{"$set": {"n": {"$toInt": "$n"}}}], {"$dateTrunc": {"date": "$at", "unit": "day"}}
+    ranked = [{"$match": {"n": "1"}}, {"$sortByCount": "$org"}, {"$limit": 3}]
+    await built(harness, "a_fine", ranked, source="codes", together="screen")
+    await built(harness, "b_skips", numbers, source="codes", on_error="skip")
+    await built(harness, "c_stopped", numbers, source="codes", partition_by="org")
+    freeze = {"field": "_id", "after": "3d"}
+    await built(harness, "d_late", [{"$sortByCount": daily}], source="uses", freeze=freeze)
+    await db.uses.insert_one({"_id": "straggler", "at": today - timedelta(days=5)})
+    await harness.declare([], name="e_unserved", source="codes", queue="nobody's")
+
+    async def as_if_busy(route):
+        answer = await (await route.fetch()).json()
+        answer["views"][0] |= {"load": 0.42, "into": "customers", "source_database": "crm"}
+        await route.fulfill(json=answer)
+
+    async with serving(harness) as http:
+        await page.route("**/views", as_if_busy)
+        await page.goto(str(http.base_url))
+        await expect(page.locator("#views a")).to_have_text(
+            "e_unserved b_skips c_stopped d_late a_fine".split()
+        )
+        await expect(page.locator("#views small.flawed:visible")).to_have_text(
+            ["skips 1", "1 tenant stopped", "1 late"]
+        )
+        await expect(page.locator("#views .state.ok")).to_have_count(1)
+        for counted in (
+            "1 ok",
+            "1 skipping",
+            "1 with stopped tenants",
+            "1 with late documents",
+            "1 unserved",
+        ):
+            await expect(page.locator("#totals")).to_contain_text(counted)
+        await expect(page.locator("#busiest")).to_have_text("busiest: a_fine 42%")
+        await page.click("#by-load")
+        await expect(page.locator("#views tr").first).to_contain_text(
+            "from crm · together: screen · into customers"
+        )
+        await expect(page.locator("#views .load").first).to_have_text("42%")
+        await expect(page.locator("#facts")).to_contain_text(
+            re.compile("Source databasecrm.*IntocustomersTogetherscreen")
+        )
+        await expect(page.locator("#graph")).to_contain_text("crm.codes")
+        await expect(page.locator("#plan .stages")).to_have_text(["$match", "$group $sort", "$limit"])
+
+        await page.click("#views >> text=e_unserved")
+        await expect(page.locator("#advice")).to_contain_text("No running daemon holds this view")
+        await page.click("#views >> text=d_late")
+        await expect(page.locator("#failures summary")).to_contain_text(
+            re.compile('late document "straggler" of uses.*materializer refresh --thaw')
+        )
+        await expect(page.locator("#failures pre")).to_contain_text("at: ISODate")
+        await expect(page.locator("#facts")).to_contain_text(
+            re.compile(r"Partly expired when built\d{4}-\d\d-\d\d")
+        )
+
+        await page.route("**/failures?*", lambda route: route.abort())
+        await page.click("#views >> text=b_skips")
+        await expect(page.locator("#failures-note")).to_contain_text("does not answer")
+        await expect(page.locator("#failure-list")).to_be_empty()
+        await page.unroute_all(behavior="ignoreErrors")
+
+
+async def test_a_tenant_is_chosen_in_any_spelling_and_a_stopped_one_is_marked(harness, page):
+    oid, code = ObjectId(), uuid.uuid4()
+    tenants = {"oid": oid, "uuid": Binary.from_uuid(code), "five": 5, "text": "5", "dime": Decimal128("0.1")}
+    await harness.db.seats.insert_many({"_id": name, "org": org, "n": "1"} for name, org in tenants.items())
+    await built(
+        harness, "seated", [{"$project": {"n": {"$toInt": "$n"}}}], source="seats", partition_by="org"
+    )
+    await harness.db.seats.update_one({"_id": "uuid"}, {"$set": {"n": "x"}})
+    spelled = {"uuid": f'UUID("{code}")', "dime": 'Decimal128("0.1")', "five": "5", "text": '"5"'}
+    first, field = page.locator("#rows td").first, page.get_by_label("Partition")
+    await harness.views.wait("seated", timeout=PATIENCE)
+
+    async with serving(harness) as http:
+        await page.goto(f"{http.base_url}/#view=seated")
+        await expect(page.locator("#error")).to_contain_text(f"UUID('{code}')")
+        await expect(page.locator("#tenants button").first).to_have_text(f"{spelled['uuid']} (stopped)")
+        for place, name in enumerate(spelled):
+            await page.locator("#tenants button").nth(place).click()
+            await expect(first).to_have_text(name)
+            await expect(field).to_have_value(spelled[name])
+            await expect(page.locator("#rows-warning:visible")).to_have_text(
+                [re.compile("stopped this")] * (not place)
+            )
+        await field.fill(str(oid)[-9:].upper())
+        await expect(page.locator("#tenants button")).to_have_text([f'ObjectId("{oid}")'])
+        for typed, name in [(f'ObjectId("{oid}")', "oid"), (str(code), "uuid"), (str(oid), "oid")]:
+            await field.fill(typed)
+            await field.press("Enter")
+            await expect(first).to_have_text(name)
+        rows = await http.get("/views/seated/rows", params={"partition": f"ObjectId('{oid}')"})
+        assert [row["key"] for row in rows.json()["rows"]] == ["oid"]
+
+
+async def test_find_gives_every_row_with_that_id_and_an_open_row_keeps_up(harness, page):
+    db = harness.db
+    await db.parts.insert_many(
+        [{"_id": Decimal128("1.10"), "sku": "a", "tags": [1, 2, 3]}, {"_id": 7, "sku": "b", "tags": [1]}]
+    )
+    await built(harness, "by_sku", [], source="parts", key_fields=["sku"])
+    await built(harness, "tagged", [{"$unwind": "$tags"}], source="parts")
+    lines = page.locator("#rows tbody tr")
+
+    async def find(text):
+        await page.get_by_label("Key", exact=True).fill(text)
+        await page.keyboard.press("Enter")
+
+    async with serving(harness) as http:
+        await page.goto(f"{http.base_url}/#view=tagged")
+        await expect(lines).to_have_count(4)
+        await find("1.10")
+        await expect(lines).to_have_text(["1.10a1", "1.10a2", "1.10a3"])
+        await page.click("#views >> text=by_sku")
+        await expect(lines).to_have_count(2)
+        await find("7")
+        await expect(lines).to_have_text(["7b[1]"])
+
+        await find("")
+        await page.get_by_label("Order").select_option("changed")
+        await expect(lines).to_have_count(2)
+        await (last := lines.last).focus()
+        sku = await last.locator("td").nth(1).text_content()
+        await db.parts.update_one({"sku": sku}, {"$set": {"note": "moves up, with a new column"}})
+        await expect(lines.first).to_contain_text("moves up")
+        await expect(lines.first).to_be_focused()
+        await page.keyboard.press("Enter")
+        await db.parts.update_one({"sku": sku}, {"$set": {"note": "while open"}})
+        await expect(page.locator("#row-value")).to_contain_text("while open")
+        await db.parts.delete_one({"sku": sku})
+        await expect(page.locator("#row-note")).to_have_text("This row has been deleted.")
+
+
+async def test_a_phone_shows_the_ends_of_names_and_keeps_the_warning_in_sight(harness, page):
+    names = [f"revenue_by_customer_and_region_for_the_quarter_{number}" for number in (1, 2)]
+    for name in names:
+        await harness.declare([], name=name, queue="nobody's")
+    await page.set_viewport_size(PHONE)
+    async with serving(harness) as http:
+        await page.goto(str(http.base_url))
+        await expect(page.locator("#views a")).to_have_text(names)
+        is_whole = "(cells) => cells.map((cell) => cell.scrollWidth <= cell.clientWidth)"
+        assert await page.locator("#views td:first-child, html").evaluate_all(is_whole) == [True] * 3
+        await expect(page.locator("#graph a text")).to_have_text([re.compile("_1$"), re.compile("_2$")])
+        await page.click(f"#views >> text={names[0]}")
+    await expect(page.locator("#trouble")).to_be_visible()
+    await page.locator("#plot").scroll_into_view_if_needed()
+    await expect(page.locator("#name")).not_to_be_in_viewport()
+    await expect(page.locator("#trouble")).to_be_in_viewport()
