@@ -21,9 +21,12 @@ def stage_names(node: Node) -> list[str]:
 
 def _is_for_hidden_fields(stage: Stage) -> bool:
     name, spec = parts(stage)
-    fields = [spec] if isinstance(spec, str) else spec
+    spec = spec["path"] if name == "$unwind" and not isinstance(spec, str) else spec
+    fields = [spec.removeprefix("$")] if isinstance(spec, str) else spec
     return (
-        name in ("$set", "$unset", "$match") and bool(fields) and all(each.startswith(TAG) for each in fields)
+        name in ("$set", "$unset", "$match", "$unwind")
+        and bool(fields)
+        and all(each.startswith(TAG) for each in fields)
     )
 
 

@@ -68,21 +68,26 @@ class Page(Generic[V]):
         return [tombstone.key for tombstone in self.tombstones if tombstone.key is not None]
 
 
-class Moment(NamedTuple):
-    """The bookkeeping of some logs at one cluster time."""
+@dataclass(frozen=True)
+class Moment:
+    """What has been read of some logs at one cluster time."""
 
     time: Timestamp
     records: list[Document]
+    """Their bookkeeping."""
+    entries: dict[tuple[str, Version | None], list[Document]] = field(default_factory=dict)
+    """The next rows and tombstones of some, by the log's id and the reader's version. A page uses them up."""
 
     def states(self, log: Log) -> tuple[LogState, LogState]:
         return _states(log, self.records)
 
-    def has_news(self, log: Log, since: Version | None) -> bool:
-        """Whether a page after `since` can have rows or tombstones."""
+    def unread(self, log: Log, since: Version | None) -> int:
+        """The most rows and tombstones that there can be after `since`."""
         head = next((each for each in self.records if each["_id"] == log.head_id), None)
-        if head is None or since is None:
-            return head is not None
-        return (since.epoch, since.position) != (head["epoch"], head["counter"])
+        if head is None:
+            return 0
+        goes_on = since is not None and since.epoch == head["epoch"] and since.position <= head["counter"]
+        return int(head["counter"] - (since.position if since and goes_on else 0))
 
 
 async def read_page(
@@ -106,10 +111,10 @@ async def read_page(
         state, shared, entries = await snapshot()
         if since is not None and may_be_stale(state, since):
             state, shared, entries = await snapshot(afterClusterTime=await present(log))
-    elif moment.has_news(log, since):
-        state, shared, entries = await snapshot(atClusterTime=moment.time)
+    elif (log.id, since) in moment.entries or not moment.unread(log, since):
+        (state, shared), entries = moment.states(log), moment.entries.pop((log.id, since), [])
     else:
-        (state, shared), entries = moment.states(log), []
+        state, shared, entries = await snapshot(atClusterTime=moment.time)
     head = state.head
     if head is None or (form.partition is not None and head["partition_field"] != form.partition_field):
         log.located = False
@@ -178,21 +183,28 @@ async def _snapshot(
     log: Log, logs: Any, since: Version | None, size: PageSize, values: bool, **when: Timestamp
 ) -> tuple[LogState, LogState, list[Document]]:
     """The log's bookkeeping, that of the shared log, and the next rows and tombstones, as of one moment."""
-
-    def first(collection: str, query: Document) -> Document:
-        keys = {"$project": {"_id": 0, "_key": 1, "_seq": 1, "_ord": 1, IDENTITY: 1}}
-        stages: list[Document] = [{"$sort": {"_seq": 1}}, {"$limit": size.limit + 1}]
-        stages += [] if values and collection == log.collection else [keys]
-        stages += [WITH_SIZE] if collection == log.collection else []
-        return {"$unionWith": {"coll": collection, "pipeline": [{"$match": query}, *stages]}}
-
-    pipeline: list[Document] = [{"$match": records_of(log)}]
-    if since is not None:
-        pipeline.append(first(log.tombstones, {**log.form.scope, "_seq": {"$gt": since.settled}}))
-    pipeline.append(first(log.collection, log.form.rows(seq={"$gt": since.position if since else 0})))
+    pipeline = [{"$match": records_of(log)}, *unions_of_entries(log, since, size.limit, values=values)]
     found = await size.fetch(logs, pipeline, readConcern={"level": "snapshot", **when})
     entries = [each for each in found if "_seq" in each]
     return *_states(log, [each for each in found if "_seq" not in each]), entries
+
+
+def unions_of_entries(
+    log: Log, since: Version | None, limit: int, *last: Document, values: bool = True
+) -> list[Document]:
+    """Stages that add the next tombstones and then the next rows, each passed through the stages `last`."""
+
+    def first(collection: str, query: Document) -> Document:
+        keys = {"$project": {"_id": 0, "_key": 1, "_seq": 1, "_ord": 1, IDENTITY: 1}}
+        stages: list[Document] = [{"$sort": {"_seq": 1}}, {"$limit": limit + 1}]
+        stages += [] if values and collection == log.collection else [keys]
+        stages += [WITH_SIZE] if collection == log.collection else []
+        return {"$unionWith": {"coll": collection, "pipeline": [{"$match": query}, *stages, *last]}}
+
+    rows = first(log.collection, log.form.rows(seq={"$gt": since.position if since else 0}))
+    if since is None:
+        return [rows]
+    return [first(log.tombstones, {**log.form.scope, "_seq": {"$gt": since.settled}}), rows]
 
 
 def records_of(log: Log) -> Document:

@@ -1,6 +1,7 @@
 """Reading the next page of several logs as of one moment, so that logs which commit together agree.
 
-One command reads the bookkeeping of all. Only a log with news is then read, at that command's time.
+One command reads the bookkeeping of all. Only the logs with news are then read, at that command's
+time: those with a few small rows in one command, and the others each by itself.
 """
 
 import asyncio
@@ -8,15 +9,26 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from bson import Timestamp
+from more_itertools import chunked
 
 from storage.errors import StorageError
 from storage.log import LOGS, Log
-from storage.reading.pages import Moment, Page, may_be_stale, present, read_page, records_of
+from storage.reading.pages import (
+    Moment,
+    Page,
+    may_be_stale,
+    present,
+    read_page,
+    records_of,
+    unions_of_entries,
+)
 from storage.reading.size import PageSize
 from storage.reading.version import Version
-from storage.server.driver import Document, resolved
+from storage.server.driver import Document, aggregate, resolved
 
 _WHOLE_RESULT = 2**31 - 1
+_LOGS_A_COMMAND = 20
+"""Each takes two stages, and Atlas's smallest clusters allow 50."""
 
 
 class Reading(NamedTuple):
@@ -38,8 +50,12 @@ async def read_together(readings: Sequence[Reading], logs: Any, max_bytes: int) 
         each.since and may_be_stale(moment.states(each.log)[0], each.since) for each in readings
     ):
         moment = await _moment(readings, logs, await present(readings[0].log))
-    with_news = sum(moment.has_news(each.log, each.since) for each in readings) if moment else 1
+    with_news = sum(moment.unread(each.log, each.since) > 0 for each in readings) if moment else 1
     share = max(1, max_bytes // max(1, with_news))
+    if moment and with_news > 1:
+        few = [each for each in readings if 0 < moment.unread(each.log, each.since) <= each.limit]
+        for some in chunked((each for each in few if each.log.located), _LOGS_A_COMMAND):
+            await _read_entries(some, logs, moment, share)
 
     def page_of(each: Reading) -> Any:
         size = PageSize(each.limit, share)
@@ -62,3 +78,17 @@ async def _moment(readings: Sequence[Reading], logs: Any, after: Timestamp | Non
     }
     cursor = (await resolved(logs.database.command(command, codec_options=logs.codec_options)))["cursor"]
     return Moment(cursor["atClusterTime"], cursor["firstBatch"])
+
+
+async def _read_entries(readings: Sequence[Reading], logs: Any, moment: Moment, max_bytes: int) -> None:
+    """Add the entries of these logs to the moment, except for a log whose entries could exceed `max_bytes`."""
+    pipeline: list[Document] = [{"$match": {"_id": ""}}]
+    for place, (log, since, limit, _) in enumerate(readings):
+        is_small = {"$lte": [{"$bsonSize": "$$ROOT"}, max_bytes // moment.unread(log, since)]}
+        tagged = {"$replaceWith": {"of": place, "entry": {"$cond": [is_small, "$$ROOT", None]}}}
+        pipeline += unions_of_entries(log, since, limit, tagged)
+    found = await aggregate(logs, pipeline, readConcern={"level": "snapshot", "atClusterTime": moment.time})
+    for place, (log, since, _, _) in enumerate(readings):
+        entries = [each["entry"] for each in found if each["of"] == place]
+        if None not in entries:
+            moment.entries[log.id, since] = entries

@@ -409,6 +409,7 @@ async def test_a_tenant_is_chosen_in_any_spelling_and_a_stopped_one_is_marked(ha
             await expect(page.locator("#rows-warning:visible")).to_have_text(
                 [re.compile("stopped this")] * (not place)
             )
+        await expect(page.locator("#plan .stages").first).to_have_text("$project")
         await field.fill(str(oid)[-9:].upper())
         await expect(page.locator("#tenants button")).to_have_text([f'ObjectId("{oid}")'])
         for typed, name in [(f'ObjectId("{oid}")', "oid"), (str(code), "uuid"), (str(oid), "oid")]:
@@ -468,6 +469,7 @@ async def test_a_phone_shows_the_ends_of_names_and_keeps_the_warning_in_sight(ha
         is_whole = "(cells) => cells.map((cell) => cell.scrollWidth <= cell.clientWidth)"
         assert await page.locator("#views td:first-child, html").evaluate_all(is_whole) == [True] * 3
         await expect(page.locator("#graph a text")).to_have_text([re.compile("_1$"), re.compile("_2$")])
+        await expect(page.locator("#graph a").first).to_be_in_viewport(ratio=1)
         await page.click(f"#views >> text={names[0]}")
     await expect(page.locator("#trouble")).to_be_visible()
     await page.locator("#plot").scroll_into_view_if_needed()

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Callable
-from contextlib import ExitStack
 from dataclasses import dataclass
 
 from materializer.web.access.grants import Grant
@@ -60,9 +59,8 @@ class Follower:
     ) -> None:
         self.grant, self.since, self.told = subscription.grant, subscription.since, subscription.told
         self._most_rows, self._rows = subscription.limit, min(FIRST_ROWS, subscription.limit)
-        self._woken, self._reads = woken, reads
-        self._leaving = ExitStack()
-        self._watch = self._leaving.enter_context(watches.watching(subscription.view, self.wake))
+        self._woken, self._watches, self._reads = woken, watches, reads
+        self._watch = watches.join(subscription.view, self.wake)
         self.view = self._watch.view
         """The facts by which it was last located."""
         self._location: Location | None = None
@@ -133,7 +131,7 @@ class Follower:
         self._rows = min(FIRST_ROWS, self._most_rows)
 
     async def close(self) -> None:
-        self._leaving.close()
+        self._watches.leave(self._watch, self.wake)
         await self._stop_listening()
 
     async def _stop_listening(self) -> None:

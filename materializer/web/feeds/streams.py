@@ -20,7 +20,7 @@ STALLED_AFTER = 60.0
 MESSAGE_BYTES = 256_000
 """The most stored bytes in a message of several rows. A client that takes nothing holds up one message."""
 _RECONNECT_MS = 1000
-_SMALL = 4000
+_SMALL = 1000
 
 
 class EventStream(EventSourceResponse):
@@ -55,9 +55,11 @@ async def events_of_many(
 ) -> AsyncIterator[bytes]:
     """A round in each message, whose id has the version of every view."""
     versions = [each.query.since or "0" for each in asked]
+    subjects = [(name, query.partition) for name, query in asked]
+    del asked
 
     def entry(place: int, news: Message | Exception) -> str:
-        which = {"view": asked[place].name, "partition": asked[place].query.partition}
+        which = dict(zip(("view", "partition"), subjects[place], strict=True))
         if isinstance(news, Exception):
             status, body = described(news, for_user=for_user)
             return as_json({**which, **body, "status": status, "ended": news is not OUTAGE})

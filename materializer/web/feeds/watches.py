@@ -1,8 +1,7 @@
 """Keeping the facts of the followed views current, with one poll for all of them."""
 
 import asyncio
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from itertools import count
 
 import structlog
@@ -68,8 +67,7 @@ class Watches:
         self._alarm: asyncio.TimerHandle | None = None
         self._tasks: set[asyncio.Task[None]] = set()
 
-    @contextmanager
-    def watching(self, view: ViewFacts, wake: Callable[[object], None]) -> Iterator[Watch]:
+    def join(self, view: ViewFacts, wake: Callable[[object], None]) -> Watch:
         watch = self._watches.setdefault(view.name, Watch(view))
         watch.update(view)
         watch.followers.add(wake)
@@ -78,12 +76,12 @@ class Watches:
             task = asyncio.create_task(self._poll(), name="materializer followers' views")
             self._tasks.add(task)
             task.add_done_callback(self._tasks.discard)
-        try:
-            yield watch
-        finally:
-            watch.followers.remove(wake)
-            if not watch.followers and self._watches.get(view.name) is watch:
-                del self._watches[view.name]
+        return watch
+
+    def leave(self, watch: Watch, wake: Callable[[object], None]) -> None:
+        watch.followers.remove(wake)
+        if not watch.followers and self._watches.get(watch.view.name) is watch:
+            del self._watches[watch.view.name]
 
     async def close(self) -> None:
         await cancel(self._tasks)

@@ -6,7 +6,7 @@ import { shortenName } from "../format.js";
 import { toneOf } from "../health.js";
 
 const MAX_VIEWS = 30;
-const [WIDTH, HEIGHT] = [148, 24];
+const [NARROWEST, WIDTH, HEIGHT] = [120, 148, 24];
 
 let drawn;
 
@@ -16,11 +16,13 @@ export function drawGraph(views, chosen) {
   const nodes = nodesOf(around.slice(0, MAX_VIEWS));
   const part = around.length > MAX_VIEWS ? `the nearest ${MAX_VIEWS} to` : "around";
   showText(byId("graph-note"), isWhole ? null : `${part} the chosen view`);
-  const picture = JSON.stringify([chosen?.name, [...nodes]]);
+  // On a phone, two columns fit only if they are narrower.
+  const width = Math.max(NARROWEST, Math.min(WIDTH, Math.floor((byId("graph-frame").clientWidth - 46) / 2)));
+  const picture = JSON.stringify([chosen?.name, width, [...nodes]]);
   if (picture === drawn) return;
   drawn = picture;
   const isChosen = (node) => node.state !== undefined && node.name === chosen?.name;
-  drawDiagram(byId("graph"), nodes, { width: WIDTH, height: HEIGHT, isChosen, box: (node) => box(node, isChosen(node)) });
+  drawDiagram(byId("graph"), nodes, { width, height: HEIGHT, isChosen, box: (node) => box(node, width, isChosen(node)) });
 }
 
 /** The view, then what it reads and what reads it, nearest first. */
@@ -53,11 +55,11 @@ function nodesOf(views) {
   return nodes;
 }
 
-function box({ name, state, x, y }, isChosen) {
+function box({ name, state, x, y }, width, isChosen) {
   const parts = [
     svg("title", {}, name),
-    svg("rect", { x, y, width: WIDTH, height: HEIGHT, rx: state ? 6 : 12 }),
-    svg("text", { x: x + (state ? 22 : 14), y: y + 16 }, shortenName(name, 19)),
+    svg("rect", { x, y, width, height: HEIGHT, rx: state ? 6 : 12 }),
+    svg("text", { x: x + (state ? 22 : 14), y: y + 16 }, shortenName(name, Math.floor((width - 20) / 6.7))),
   ];
   if (!state) return svg("g", { class: "node collection" }, ...parts);
   const dot = svg("circle", { cx: x + 12, cy: y + HEIGHT / 2, r: 3.5, class: state });
