@@ -22,16 +22,16 @@ from storage.server.driver import Database, Document
 _VIEWS = [f"by_f{number}" for number in range(10)]
 _PATH = "/events?" + "&".join(f"view={name}" for name in _VIEWS)
 _OPENED_AT_ONCE = 50
-_BETWEEN_WRITES = 0.1
+_BETWEEN_WRITES = 0.25
 """Long enough for the daemon to treat each as a lone write."""
 
 
 async def measure(uri: str, client: Any, users: int = 2000, tenants: int = 1000) -> Document:
-    """The views are `together`, and each write changes a row in every one."""
+    """The views are `together`, and a write changes a row in all ten, or else only in the first."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, users + 1000), hard))
     db, secret = client.bench_screens, secrets.token_hex(32)
-    fields = {f"f{number}": number for number in range(len(_VIEWS))}
+    fields = {f"f{number}": number for number in range(len(_VIEWS))} | {"extra": 0}
     await db.orders.insert_many({"_id": n, "org": n, "amount": _first(n), **fields} for n in range(tenants))
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
@@ -48,13 +48,16 @@ async def measure(uri: str, client: Any, users: int = 2000, tenants: int = 1000)
                 claims = {"sub": str(user), "org": user % tenants, "exp": int(time.time()) + 3600}
                 tasks.append(group.create_task(screens[user].read(port, _PATH, jwt.encode(claims, secret))))
             for user in some:
-                await _arrival(screens[user], _first(user % tenants))
+                await _arrival(screens[user], _first(user % tenants), len(_VIEWS))
         found = {"users": users, "views": len(_VIEWS), "all_open_s": time.perf_counter() - began}
         await asyncio.sleep(2)
-        seconds = await _latencies(db, screens, tenants)
+        writes = Counter[int]()
+        seconds = await _latencies(db, screens, tenants, writes, "amount", len(_VIEWS))
+        of_one_view = await _latencies(db, screens, tenants, writes, "extra", 1)
         found |= {
             "median_ms": rig.milliseconds(seconds),
             "p99_ms": rig.milliseconds(seconds, 99),
+            "one_view_median_ms": rig.milliseconds(of_one_view),
             "daemon_mb": daemon.peak_megabytes,
         }
         unread = (each.arrivals.get_nowait()[1] for each in screens for _ in range(each.arrivals.qsize()))
@@ -66,7 +69,8 @@ async def measure(uri: str, client: Any, users: int = 2000, tenants: int = 1000)
 async def _build(db: Database) -> None:
     shared = {"source": "orders", "partition_by": "org", "readers": {"claim": "org"}, "together": "screen"}
     for number, name in enumerate(_VIEWS):
-        pipeline = [{"$group": {"_id": f"$f{number}", "total": {"$sum": "$amount"}}}]
+        term = "$amount" if number else {"$add": ["$amount", "$extra"]}
+        pipeline = [{"$group": {"_id": f"$f{number}", "total": {"$sum": term}}}]
         await Views(db).declare({"_id": name, "pipeline": pipeline, **shared})
     for name in _VIEWS:
         await Views(db).wait(name)
@@ -81,22 +85,24 @@ def _totals(message: Document) -> list[int]:
     return [row["value"]["total"] for page in message["views"] for row in page["changed"]]
 
 
-async def _arrival(screen: Stream, total: int) -> float:
-    """The next message with rows must have this total in all ten views."""
+async def _arrival(screen: Stream, total: int, views: int) -> float:
+    """The next message with rows must have this total in so many views."""
     while True:
         moment, message = await asyncio.wait_for(screen.arrivals.get(), 120)
         if totals := _totals(message):
-            assert totals == [total] * len(_VIEWS), message
+            assert totals == [total] * views, message
             return moment
 
 
-async def _latencies(db: Database, screens: list[Stream], tenants: int) -> list[float]:
+async def _latencies(
+    db: Database, screens: list[Stream], tenants: int, writes: Counter[int], field: str, views: int
+) -> list[float]:
     """From a write's acknowledgement to each screen of its tenant."""
-    chance, writes, found = random.Random(0), Counter[int](), []
+    chance, found = random.Random(0), []
     for _ in range(rig.SAMPLES):
         await asyncio.sleep(_BETWEEN_WRITES)
         writes[tenant := chance.randrange(tenants)] += 1
-        await db.orders.update_one({"_id": tenant}, {"$inc": {"amount": 1}})
+        await db.orders.update_one({"_id": tenant}, {"$inc": {field: 1}})
         written, total = time.perf_counter(), _first(tenant) + writes[tenant]
-        found += [await _arrival(screen, total) - written for screen in screens[tenant::tenants]]
+        found += [await _arrival(screen, total, views) - written for screen in screens[tenant::tenants]]
     return found

@@ -81,7 +81,7 @@ async def _moment(readings: Sequence[Reading], logs: Any, after: Timestamp | Non
 
 
 async def _read_entries(readings: Sequence[Reading], logs: Any, moment: Moment, max_bytes: int) -> None:
-    """Add the entries of these logs to the moment, except for a log whose entries could exceed `max_bytes`."""
+    """Add the entries of these logs to the moment, unless those of a log could exceed `max_bytes`."""
     pipeline: list[Document] = [{"$match": {"_id": ""}}]
     for place, (log, since, limit, _) in enumerate(readings):
         is_small = {"$lte": [{"$bsonSize": "$$ROOT"}, max_bytes // moment.unread(log, since)]}

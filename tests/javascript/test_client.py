@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 from bson import Decimal128, Int64
 
+from tests.docs.test_manual import BLOCK
 from tests.javascript.toolchain import environment
 from tests.support.clock import ManualClock
 from tests.support.harness import PATIENCE, eventually
@@ -19,6 +20,7 @@ from tests.web.tenants import SECRET, token
 
 HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
+CLIENT = ROOT / "materializer/web/javascript/client.js"
 
 
 @asynccontextmanager
@@ -138,3 +140,21 @@ async def test_the_packed_client_installs_and_runs_the_code_of_the_manual(harnes
             printed = await asyncio.wait_for(program.stdout.readuntil(b"live"), PATIENCE)
             assert printed.startswith(b"stale")
             assert b"total: 42" in await program.stdout.readline()
+
+
+@pytest.mark.soak
+async def test_the_manuals_query_lets_a_back_end_in_node_read_its_own_write(harness, db, uri, tmp_path):
+    subprocess.run(["npm", "install", "--prefix", tmp_path, "mongodb@6"], env=environment(), check=True)
+    blocks = {title: text for _, title, text in BLOCK.findall((ROOT / "docs/how-to/users.md").read_text())}
+    (tmp_path / "wait.mjs").write_text(blocks["wait.mjs"])
+    (tmp_path / "main.mjs").write_text((HERE / "back_end.mjs").read_text())
+    daemon = await harness.start()
+    paid = [{"$match": {"paid": True}}, {"$group": {"_id": None, "total": {"$sum": {"$toInt": "$amount"}}}}]
+    await harness.declare(paid, name="paid", partition_by="org")
+    await harness.declare([], name="next", source="paid", partition_by="org", debounce=0.2)
+    async with (
+        listening(daemon, db) as http,
+        node("main.mjs", uri, db.name, http.base_url, CLIENT, cwd=tmp_path) as program,
+    ):
+        seen = json.loads(await asyncio.wait_for(program.stdout.read(), 2 * PATIENCE))
+    assert seen == {"queried": [1, 1, 4, 9], "followed": [19, 29], "stopped": [False, True]}
