@@ -15,7 +15,7 @@ from materializer.tasks import first_of
 from materializer.web.access.grants import Grant, grant_for
 from materializer.web.access.limits import StreamLimits
 from materializer.web.access.tokens import User
-from materializer.web.feeds.follower import FIRST_ROWS, Subscription
+from materializer.web.feeds.follower import Subscription
 from materializer.web.feeds.followers import Followers, Round
 from materializer.web.feeds.logs import ITS_OWN, ViewFacts, read_each_facts, still_hold
 from materializer.web.feeds.messages import Message, end_of_log, first_page
@@ -77,7 +77,7 @@ class FeedEndpoints:
     async def events(self, request: Request) -> Response:
         # A browser reconnects to the URL that it began with, so the header is the later of the two.
         query = query_of(request, EventsQuery, since=request.headers.get("last-event-id"))
-        size = PageSize(min(query.limit, FIRST_ROWS), min(query.max_bytes, MESSAGE_BYTES))
+        size = PageSize(query.limit, min(query.max_bytes, MESSAGE_BYTES))
         with ExitStack() as place:
             place.enter_context(self._limits.place_for(request.user))
             subscription, message = await self._begin(request, query, size)

@@ -34,7 +34,7 @@ class _Deletion(NamedTuple):
 class Tombstone(_Deletion):
     """A deleted row. It unpacks as its key and its number."""
 
-    identity: Any
+    identity: Any = None
     """The value that the key was made from, or None if the stored row did not have it."""
 
     def __new__(cls, key: str | None, seq: int, identity: Any = None) -> Self:

@@ -76,8 +76,12 @@ async def _moment(readings: Sequence[Reading], logs: Any, after: Timestamp | Non
         "singleBatch": True,
         "readConcern": {"level": "snapshot", **({"afterClusterTime": after} if after else {})},
     }
-    cursor = (await resolved(logs.database.command(command, codec_options=logs.codec_options)))["cursor"]
-    return Moment(cursor["atClusterTime"], cursor["firstBatch"])
+    reply = await resolved(logs.database.command(command, codec_options=logs.codec_options))
+    cursor = reply["cursor"]
+    # With no such collection the server may name no time, and nothing is left to read at it.
+    return Moment(
+        cursor["atClusterTime"] if cursor["firstBatch"] else reply["operationTime"], cursor["firstBatch"]
+    )
 
 
 async def _read_entries(readings: Sequence[Reading], logs: Any, moment: Moment, max_bytes: int) -> None:

@@ -14,6 +14,8 @@ from tests.fleet.shards import move, shard_the_shop, sharded_cluster, stalled_co
 from tests.support.failpoints import fail_command
 from tests.support.harness import PATIENCE, eventually, metric
 from tests.support.oracle import Copy, aggregate, assert_same_rows, for_partition
+from tests.web.site import TOTALS, listening
+from tests.web.test_screens import OVERALL, screen
 
 
 @pytest.fixture(scope="module")
@@ -302,3 +304,31 @@ async def test_documents_on_two_shards_may_share_an_id(harness, db):
     await harness.views.refresh(copies, timeout=PATIENCE)
     await shop.check_all(harness, copies)
     assert (await harness.until_state("by_id", "errored")).error_code == "duplicate_key"
+
+
+@pytest.mark.soak
+async def test_a_screen_agrees_and_a_wait_covers_a_transaction_across_shards(harness, db):
+    await shard_the_shop(db, Random(1))
+    daemon = await harness.start()
+    names = {"parts": TOTALS, "overall": OVERALL}
+    copies = {
+        name: await harness.declare(pipeline, name=name, together="all") for name, pipeline in names.items()
+    }
+    for name in names:
+        await harness.views.wait(name, timeout=PATIENCE)
+    async with (
+        listening(daemon, db) as http,
+        screen(http, list(names), {}) as stream,
+        db.client.start_session() as session,
+    ):
+        for _ in range(3):
+            await session.with_transaction(
+                lambda own: db.orders.update_many({}, {"$inc": {"amount": 1}}, session=own)
+            )
+            after = f"{session.operation_time.time}.{session.operation_time.inc}"
+            version = (await http.get("/views/overall/wait", params={"after": after})).json()["version"]
+            await stream.next()
+            while stream.latest["overall"]["version"] != version or stream.latest["parts"]["has_more"]:
+                await stream.next()
+            for name, copy in copies.items():
+                assert_same_rows(stream.rows[name].values(), await aggregate(db, copy.view))

@@ -325,7 +325,9 @@ async def test_what_is_wrong_is_marked_counted_and_first_and_what_is_busy_is_nam
     await db.uses.insert_many({"at": today - timedelta(days=age)} for age in (0, 5, 7.99))
     numbers, daily = [{"$set": {"n": {"$toInt": "$n"}}}], {"$dateTrunc": {"date": "$at", "unit": "day"}}
     ranked = [{"$match": {"n": "1"}}, {"$sortByCount": "$org"}, {"$limit": 3}]
-    await built(harness, "a_fine", ranked, source="codes", together="screen")
+    crm = db.client[f"{db.name}_crm"]
+    await crm.codes.insert_one({"org": "a", "n": "1"})
+    await built(harness, "a_fine", ranked, source="codes", source_database=crm.name, together="screen")
     await built(harness, "b_skips", numbers, source="codes", on_error="skip")
     await built(harness, "c_stopped", numbers, source="codes", partition_by="org")
     freeze = {"field": "_id", "after": "3d"}
@@ -335,7 +337,7 @@ async def test_what_is_wrong_is_marked_counted_and_first_and_what_is_busy_is_nam
 
     async def as_if_busy(route):
         answer = await (await route.fetch()).json()
-        answer["views"][0] |= {"load": 0.42, "into": "customers", "source_database": "crm"}
+        answer["views"][0] |= {"load": 0.42, "into": "customers"}
         await route.fulfill(json=answer)
 
     async with serving(harness) as http:
@@ -359,13 +361,13 @@ async def test_what_is_wrong_is_marked_counted_and_first_and_what_is_busy_is_nam
         await expect(page.locator("#busiest")).to_have_text("busiest: a_fine 42%")
         await page.click("#by-load")
         await expect(page.locator("#views tr").first).to_contain_text(
-            "from crm · together: screen · into customers"
+            f"from {crm.name} · together: screen · into customers"
         )
         await expect(page.locator("#views .load").first).to_have_text("42%")
         await expect(page.locator("#facts")).to_contain_text(
-            re.compile("Source databasecrm.*IntocustomersTogetherscreen")
+            re.compile(f"Source database{crm.name}.*IntocustomersTogetherscreen")
         )
-        await expect(page.locator("#graph")).to_contain_text("crm.codes")
+        await expect(page.locator("#graph")).to_contain_text(f"{crm.name}.codes")
         await expect(page.locator("#plan .stages")).to_have_text(["$match", "$group $sort", "$limit"])
 
         await page.click("#views >> text=e_unserved")
@@ -384,6 +386,8 @@ async def test_what_is_wrong_is_marked_counted_and_first_and_what_is_busy_is_nam
         await expect(page.locator("#failures-note")).to_contain_text("does not answer")
         await expect(page.locator("#failure-list")).to_be_empty()
         await page.unroute_all(behavior="ignoreErrors")
+    await harness.views.remove("a_fine")
+    await db.client.drop_database(crm)
 
 
 async def test_a_tenant_is_chosen_in_any_spelling_and_a_stopped_one_is_marked(harness, page):
@@ -420,6 +424,7 @@ async def test_a_tenant_is_chosen_in_any_spelling_and_a_stopped_one_is_marked(ha
         assert [row["key"] for row in rows.json()["rows"]] == ["oid"]
 
 
+@pytest.mark.soak
 async def test_find_gives_every_row_with_that_id_and_an_open_row_keeps_up(harness, page):
     db = harness.db
     await db.parts.insert_many(
@@ -458,6 +463,7 @@ async def test_find_gives_every_row_with_that_id_and_an_open_row_keeps_up(harnes
         await expect(page.locator("#row-note")).to_have_text("This row has been deleted.")
 
 
+@pytest.mark.soak
 async def test_a_phone_shows_the_ends_of_names_and_keeps_the_warning_in_sight(harness, page):
     names = [f"revenue_by_customer_and_region_for_the_quarter_{number}" for number in (1, 2)]
     for name in names:

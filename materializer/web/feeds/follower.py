@@ -14,7 +14,7 @@ from storage.log import Log
 from storage.reading.together import Reading
 from storage.reading.version import parse_version
 
-FIRST_ROWS = 32
+_FIRST_ROWS = 32
 """The size of a view's rows is not known beforehand, so a series of pages starts small."""
 _GROWTH = 8
 
@@ -58,7 +58,7 @@ class Follower:
         self, subscription: Subscription, woken: asyncio.Event, watches: Watches, reads: Reads
     ) -> None:
         self.grant, self.since, self.told = subscription.grant, subscription.since, subscription.told
-        self._most_rows, self._rows = subscription.limit, min(FIRST_ROWS, subscription.limit)
+        self._most_rows, self._rows = subscription.limit, min(_FIRST_ROWS, subscription.limit)
         self._woken, self._watches, self._reads = woken, watches, reads
         self._watch = watches.join(subscription.view, self.wake)
         self.view = self._watch.view
@@ -128,7 +128,7 @@ class Follower:
         return self.told is None or message.is_news_after(self.told, for_tenant=self.grant.is_of_a_tenant)
 
     def end_series(self) -> None:
-        self._rows = min(FIRST_ROWS, self._most_rows)
+        self._rows = min(_FIRST_ROWS, self._most_rows)
 
     async def close(self) -> None:
         self._watches.leave(self._watch, self.wake)
