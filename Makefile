@@ -7,7 +7,7 @@ PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n 3 --dist loadfile
 # 8 is the newest 8.x.
 MONGODB_VERSIONS := 7.0 8.0 8
 
-.PHONY: demo test lint soak test-versions bench bench-quick browser schema
+.PHONY: demo test lint soak test-versions bench bench-quick bench-peer browser schema
 .NOTPARALLEL:
 
 demo: .venv/.installed-local
@@ -41,6 +41,10 @@ bench: .venv/.installed-bench
 
 bench-quick: .venv/.installed-bench
 	$(BIN)/python -m benchmarks --quick
+
+bench-peer:
+	python3 -m venv build/pathway
+	build/pathway/bin/pip install 'pathway==0.33.*' 'opentelemetry-api==1.38.*' 'opentelemetry-sdk==1.38.*' pymongo
 
 browser: .venv/.installed-dev
 	@command -v chromium || command -v chromium-browser || command -v google-chrome \

@@ -15,12 +15,14 @@ from benchmarks import (
     bad_data,
     builds,
     estimates,
+    fan_out,
     fleet,
     freshness,
     large_build,
     load,
     memory,
     overhead,
+    peer,
     report,
     rig,
     rounds,
@@ -28,6 +30,7 @@ from benchmarks import (
     sources,
     streams,
     tenants,
+    tpch,
     workloads,
 )
 from materializer.local import ReplicaSet
@@ -47,6 +50,9 @@ PARTS = [
     "rounds",
     "sources",
     "estimates",
+    "fan_out",
+    "tpch",
+    "pathway",
     "large_build",
 ]
 QUICK = {
@@ -68,12 +74,12 @@ async def measure(
     async def measure_freshness(uri: str, db: Database, size: int) -> Document:
         return await freshness.measure(uri, db, size, names, results.get("builds", {}))
 
-    at_every_size = {"freshness": measure_freshness}
+    at_every_size = {"freshness": measure_freshness, "load": load.measure}
     at_the_smallest = {"overhead": overhead.measure}
     at_the_largest = {
         "builds": partial(builds.measure, names=names),
         "estimates": partial(estimates.measure, names=names),
-        "load": load.measure,
+        "pathway": peer.measure,
         "bad_data": bad_data.measure,
         "memory": memory.measure,
     }
@@ -84,6 +90,8 @@ async def measure(
         "screens": screens.measure,
         "rounds": rounds.measure,
         "sources": sources.measure,
+        "fan_out": fan_out.measure,
+        "tpch": tpch.measure,
     }
     async with AsyncMongoClient(uri, w="majority") as client:
         for name in (name for name in with_own_data if name in parts):
@@ -103,7 +111,12 @@ async def measure(
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument(
+        "--parts",
+        nargs="+",
+        choices=PARTS,
+        default=[name for name in PARTS if name != "pathway" or peer.PYTHON.exists()],
+    )
     parser.add_argument(
         "--sizes", nargs="+", type=int, default=[100_000, 1_000_000], help="numbers of orders"
     )

@@ -70,5 +70,5 @@ async def _least(db: Database) -> list[float]:
     await db.least.replace_one({"_id": 1}, {"count": 0}, upsert=True)
     async with await db.least.watch() as stream:
         return await rig.latencies(
-            lambda: db.least.update_one({"_id": 1}, {"$inc": {"count": 1}}), stream.next, from_start=True
+            lambda: db.least.update_one({"_id": 1}, {"$inc": {"count": 1}}), stream.next
         )

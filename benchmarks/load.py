@@ -21,19 +21,23 @@ WORKLOADS = ("by_status", "by_customer")
 async def measure(uri: str, db: Database, size: int) -> Document:
     found = {}
     await add_probe(db)
-    backlog = min(_BACKLOG, size // 10)
+    backlog = backlog_at(size)
     for name in WORKLOADS:
         with rig.daemon(uri, db) as daemon:
             await rig.build(db, name, PIPELINES[name])
             result = found[name] = await under_writer(uri, db, name, size)
             await Views(db).wait(name)
-            result["drained_per_s"] = backlog / await _drain(db, daemon, name, name, backlog)
+            result["drained_per_s"] = backlog / await drain(db, daemon, name, name, backlog)
             await Views(db).wait(name)
             await rig.check(db, name, PIPELINES[name])
         await forget_views(db, name)
         async with by_hand(uri, db, name) as child:
-            result["by_hand_per_s"] = backlog / await _drain(db, child, consumer.TARGET, name, backlog)
+            result["by_hand_per_s"] = backlog / await drain(db, child, consumer.TARGET, name, backlog)
     return found
+
+
+def backlog_at(size: int) -> int:
+    return min(_BACKLOG, size // 10)
 
 
 async def add_probe(db: Database) -> None:
@@ -76,15 +80,20 @@ async def under_writer(uri: str, db: Database, name: str, size: int) -> Document
     return {"writes_per_s": rate, "median_ms": rig.milliseconds(lags), "p99_ms": rig.milliseconds(lags, 99)}
 
 
-async def _drain(db: Database, child: rig.Child, target: str, workload: str, backlog: int) -> float:
-    """Seconds from waking a stopped process until its target has the last write of the backlog."""
+async def make_backlog(db: Database, child: rig.Child, backlog: int) -> Document:
+    """Update so many orders while the process is stopped, and then the probe, which it gives."""
     with child.paused():
         await db.orders.update_many({"_id": {"$gte": 0, "$lt": backlog}}, {"$inc": {"amount": 1}})
-        last = await db.orders.find_one_and_update(_PROBE, {"$inc": {"amount": 1}}, return_document=True)
+        return await db.orders.find_one_and_update(_PROBE, {"$inc": {"amount": 1}}, return_document=True)
+
+
+async def drain(db: Database, child: rig.Child, target: str, workload: str, backlog: int) -> float:
+    """Seconds from waking a stopped process until its target has the last write of the backlog."""
+    last = await make_backlog(db, child, backlog)
     began = time.perf_counter()
     while not await db[target].find_one({"_id": consumer.KEYS[workload](last), "total": last["amount"]}):
         await asyncio.sleep(0.01)
-    if target != consumer.TARGET:  # a run in groups may have written that row before others
+    if target == workload:  # a run in groups may have written that row before others
         await Views(db).wait(target)
     return time.perf_counter() - began
 

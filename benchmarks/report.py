@@ -13,9 +13,10 @@ def tables(results: Document) -> str:
         "builds": _builds,
         "large_build": _large_build,
         "rounds": _rounds,
+        "tpch": _table,
         "estimates": _estimates,
-        **dict.fromkeys(("overhead", "bad_data", "memory"), _by_size),
-        **dict.fromkeys(("fleet", "tenants", "streams", "screens", "sources"), _plain),
+        **dict.fromkeys(("overhead", "bad_data", "memory", "pathway"), _by_size),
+        **dict.fromkeys(("fleet", "tenants", "streams", "screens", "sources", "fan_out"), _plain),
     }
     return "\n\n".join(f"## {name}\n\n{parts[name](results[name])}" for name in parts if name in results)
 

@@ -14,6 +14,8 @@ from contextlib import aclosing, contextmanager
 from pathlib import Path
 from typing import Any, Self
 
+from pymongo.asynchronous.collection import AsyncCollection
+
 from materializer import Views
 from storage import DocumentStorage
 from storage.reading.version import Version, parse_version
@@ -30,9 +32,9 @@ _SORTED_FIELDS = {"$sortArray": {"input": {"$objectToArray": "$$ROOT"}, "sortBy"
 
 
 class Child:
-    def __init__(self, *arguments: object, **settings: object) -> None:
+    def __init__(self, *arguments: object, python: object = sys.executable, **settings: object) -> None:
         named = {f"MATERIALIZER_{name.upper()}": str(value) for name, value in settings.items()}
-        self.process = subprocess.Popen([sys.executable, "-m", *map(str, arguments)], env=os.environ | named)
+        self.process = subprocess.Popen([str(python), "-m", *map(str, arguments)], env=os.environ | named)
 
     def __enter__(self) -> Self:
         return self
@@ -91,6 +93,11 @@ async def build(db: Database, name: str, pipeline: Sequence[Document], **fields:
     return await timed(declare_and_wait())
 
 
+async def fingerprint(collection: AsyncCollection[Any], stages: Sequence[Document]) -> list[Document]:
+    sums = {"rows": {"$sum": 1}, "sum": {"$sum": {"$toDecimal": {"$toHashedIndexKey": _SORTED_FIELDS}}}}
+    return await (await collection.aggregate([*stages, {"$group": {"_id": None, **sums}}])).to_list()
+
+
 async def check(
     db: Database,
     target: str,
@@ -103,14 +110,9 @@ async def check(
 
     `rows` is a filter on the collection, for a pipeline that gives only those rows.
     """
-
-    async def fingerprint(collection: str, stages: Sequence[Document]) -> list[Document]:
-        sums = {"rows": {"$sum": 1}, "sum": {"$sum": {"$toDecimal": {"$toHashedIndexKey": _SORTED_FIELDS}}}}
-        return await (await db[collection].aggregate([*stages, {"$group": {"_id": None, **sums}}])).to_list()
-
     stored, fresh = (
-        await fingerprint(target, [{"$match": rows or {}}, {"$unset": list(BOOKKEEPING)}]),
-        await fingerprint(source, pipeline),
+        await fingerprint(db[target], [{"$match": rows or {}}, {"$unset": list(BOOKKEEPING)}]),
+        await fingerprint(db[source], pipeline),
     )
     if not fresh or stored != fresh:
         raise AssertionError(f"{target} differs from its pipeline: {stored} against {fresh}")
@@ -120,10 +122,9 @@ async def latencies(
     write: Callable[[], Awaitable[Any]],
     arrival: Callable[[], Awaitable[Any]],
     *,
-    from_start: bool = False,
     pause: float = _BETWEEN_WRITES,
 ) -> list[float]:
-    """Seconds from each write's acknowledgement, or its start, until `arrival` returns."""
+    """Seconds from the sending of each write until `arrival` returns."""
 
     async def arrived() -> float:
         await arrival()
@@ -135,8 +136,7 @@ async def latencies(
         await asyncio.sleep(pause)
         began = time.perf_counter()
         await write()
-        since = began if from_start else time.perf_counter()
-        found.append(await asyncio.wait_for(waiting, 60) - since)
+        found.append(await asyncio.wait_for(waiting, 60) - began)
     return found[_WARM_UP:]
 
 

@@ -27,7 +27,7 @@ class TombstoneExpiry:
     def __init__(self, host: Host, held: Callable[[], Mapping[str, Spec]]) -> None:
         """`held` gives the views that this daemon holds."""
         self._host, self._db, self._held = host, host.plain_db, held
-        self._swept = -math.inf
+        self._swept, self._names = -math.inf, frozenset[str]()
         self._oldest: dict[tuple[str, float], float] = {}
         """By target and life: a time on the daemon's clock before which no tombstone was written."""
         self._shortest = host.settings.tombstone_ttl
@@ -40,7 +40,8 @@ class TombstoneExpiry:
     async def _sweep(self, specs: Mapping[str, Spec]) -> None:
         now, default = self._host.clock.now(), self._host.settings.tombstone_ttl
         lives = {name: view.tombstone_ttl or default for name, view in _valid(specs).items()}
-        if now < self._swept + min(_AT_MOST_EVERY, _SHARE_OF_A_LIFE * min([self._shortest, *lives.values()])):
+        pause = min(_AT_MOST_EVERY, _SHARE_OF_A_LIFE * min([self._shortest, *lives.values()]))
+        if now < self._swept + pause and specs.keys() <= self._names:
             return
 
         def life_of(record: Document) -> float:
@@ -58,6 +59,7 @@ class TombstoneExpiry:
                 )
                 self._oldest[target, life] = now - await expire(self._db, target, life, logs)
         await drop_old_scratch(self._db)
+        self._names = frozenset(specs)
         self._swept, self._shortest = now, min([default, *(life for _, life in groups)])
 
 

@@ -15,6 +15,7 @@ from materializer.engine.committer import Committer
 from materializer.engine.context import StepContext
 from materializer.engine.dirty import Dirty
 from materializer.engine.failures.diagnosis import Diagnosis, unless_in_doubt
+from materializer.engine.fan_out import is_cheaper_to_build
 from materializer.engine.freezer import Freezer
 from materializer.engine.inheritance import check_inheritable, inherit, needs_inheriting
 from materializer.engine.inputs import InputRows
@@ -288,7 +289,7 @@ class Engine:
             return
         index = state.next_to_run
         unfinished = state.dirty[index] if index is not None and self.plan.nodes[index].joins else Dirty()
-        had_keys, state.before = bool(unfinished.keys), request.since
+        had_keys, was_whole, state.before = bool(unfinished.keys), index is None, request.since
         if state.phase in (Phase.CATCHING_UP, Phase.WAITING):
             state.phase = Phase.STEPPING
         fully_dirty = await step.note(changed, state.noted or self.lease.time or request.cut)
@@ -296,10 +297,13 @@ class Engine:
         is_overtaken = bool(changed) and (had_keys or unfinished.is_overtaken)
         if is_overtaken and self._limits.overtaken() and not self.plan.fallbacks.copies_sources:
             raise Replan(copies_sources=True)
+        cause: Cause = next((each.cause for each in fully_dirty.values()), "cheaper")
+        if self.plan.reads_the_past and fully_dirty.keys() & set(self.plan.nodes[0].operators):
+            raise Rebuild(cause)
+        # A build has to be followed by steps, or steady writes would keep the view from ever being whole.
+        if was_whole and self.lease.right_at and await is_cheaper_to_build(step.context, state, self._limits):
+            raise Rebuild(cause)
         if fully_dirty:
-            cause = next(iter(fully_dirty.values())).cause
-            if self.plan.reads_the_past and fully_dirty.keys() & set(self.plan.nodes[0].operators):
-                raise Rebuild(cause)
             request.fell_back(cause)
 
     async def _commit_all(
