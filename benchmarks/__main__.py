@@ -18,6 +18,7 @@ from benchmarks import (
     fan_out,
     fleet,
     freshness,
+    into,
     large_build,
     load,
     memory,
@@ -53,6 +54,7 @@ PARTS = [
     "fan_out",
     "tpch",
     "pathway",
+    "into",
     "large_build",
 ]
 QUICK = {
@@ -92,6 +94,7 @@ async def measure(
         "sources": sources.measure,
         "fan_out": fan_out.measure,
         "tpch": tpch.measure,
+        "into": partial(into.measure, size=max(sizes)),
     }
     async with AsyncMongoClient(uri, w="majority") as client:
         for name in (name for name in with_own_data if name in parts):

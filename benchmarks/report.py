@@ -16,7 +16,7 @@ def tables(results: Document) -> str:
         "tpch": _table,
         "estimates": _estimates,
         **dict.fromkeys(("overhead", "bad_data", "memory", "pathway"), _by_size),
-        **dict.fromkeys(("fleet", "tenants", "streams", "screens", "sources", "fan_out"), _plain),
+        **dict.fromkeys(("fleet", "tenants", "streams", "screens", "sources", "fan_out", "into"), _plain),
     }
     return "\n\n".join(f"## {name}\n\n{parts[name](results[name])}" for name in parts if name in results)
 

@@ -11,6 +11,8 @@ from tenacity import stop_after_attempt, wait_fixed
 from materializer.client.reports import unknown
 from materializer.client.view_storage import form_of
 from materializer.errors import ViewError
+from materializer.into.purging import purge_fields
+from materializer.into.record import read_record
 from materializer.records import SETS, TARGETS, VIEWS
 from materializer.targets.freeze_record import forget_rules
 from materializer.targets.ownership import give_up
@@ -41,7 +43,7 @@ async def begin_epoch(db: Database, record: Document) -> None:
 
 
 async def remove(db: Database, name: str, *, purge: bool) -> None:
-    """Delete a view. With `purge`, also delete its rows, or those that a removed view of this name left.
+    """Delete a view. With `purge`, also delete its rows and fields, or those that a removed view left.
 
     A purge that is interrupted leaves rows that are still a view's, with no `as_of`. So it can be run again,
     and a new view can take the rest over.
@@ -50,12 +52,15 @@ async def remove(db: Database, name: str, *, purge: bool) -> None:
     if record is not None and record["form"] == "versioned":
         await _refuse_if_written(db, name, record)
     was_declared = (await resolved(bookkeeping(db, VIEWS).delete_one({"_id": {"$eq": name}}))).deleted_count
-    if not was_declared and record is None:
+    fields = await read_record(db, name) if purge else None
+    if not was_declared and record is None and fields is None:
         raise unknown(name)
     await give_up(db, name)  # a daemon would too, but none may be running
     await resolved(bookkeeping(db, SETS).delete_many({"_id.view": {"$eq": name}}))
     if record is not None:
         await (_purge_generations if record["form"] == "generations" else _purge_rows)(db, name, record)
+    if fields is not None:
+        await purge_fields(db, fields)
 
 
 async def record_to_purge(db: Database, name: str) -> Document | None:

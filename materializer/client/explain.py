@@ -5,11 +5,15 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from materializer.catalog.collections import facts_of
+from materializer.databases import sibling
 from materializer.operators.base.description import WantedIndex
 from materializer.operators.base.operator import Operator
 from materializer.pipeline.analysis.equality import equality_of
 from materializer.pipeline.stages import all_stages, collection_of
-from materializer.plan import Facts, Plan, printed
+from materializer.plan import Facts, Owned, Plan, printed
+from storage.log import list_indexes
+from storage.server.driver import Database, list_collections
 
 
 @dataclass(frozen=True)
@@ -63,9 +67,10 @@ def explain(name: str, plan: Plan, facts: Mapping[str, Facts]) -> Explanation:
     for collection, keys, purpose in _wanted_indexes(plan, facts):
         command = _command(collection, keys, plan.collation, facts[collection])
         indexes.setdefault(command, MissingIndex(collection, keys, purpose, command))
+    lines = "\n".join([printed(plan), *([_line_for(plan.into)] if plan.into else [])])
     advice = (*plan.advice, *_about_order(plan))
     return Explanation(
-        name, plan.strategy, plan.reason, identity, costs, advice, tuple(indexes.values()), printed(plan)
+        name, plan.strategy, plan.reason, identity, costs, advice, tuple(indexes.values()), lines
     )
 
 
@@ -75,6 +80,34 @@ def _about_order(plan: Plan) -> Iterator[str]:
             f"The order of the last $sort cannot be given to readers, because the rows lack {field!r} as it "
             "was sorted. If the order matters, keep that value in a field, and sort by that field."
         )
+
+
+async def index_for_on(db: Database, owned: Owned) -> MissingIndex | None:
+    """Give the index without which each changed row costs a scan of the collection that `into` names."""
+    name, given = owned.collection, list(filter(None, [owned.tenant_field]))
+    documents_db = sibling(db, owned.database)
+    collation = facts_of((await list_collections(documents_db, [name])).get(name)).collation
+    usable = tuple(
+        tuple(index["key"].items())
+        for index in await list_indexes(documents_db, name)
+        if not (index.get("hidden") or "partialFilterExpression" in index)
+        and (collation or {}).items() <= index.get("collation", {}).items()
+        and bool(collation) == ("collation" in index)
+    )
+    paths = [path for path in owned.on if path not in given]
+    if any(Facts(indexes=usable).finds(path, given if paths else ()) for path in paths or given):
+        return None
+    keys = dict.fromkeys(owned.matched_by, 1)
+    return MissingIndex(
+        name,
+        keys,
+        "to find the documents of a changed row",
+        _command(name, keys, None, Facts(database=owned.database)),
+    )
+
+
+def _line_for(owned: Owned) -> str:
+    return f"Into {owned.collection}, on {', '.join(owned.matched_by)}: keeps {', '.join(owned.fields)}"
 
 
 def _cost(plan: Plan, collection: str) -> Cost:

@@ -8,6 +8,7 @@ from typing import Any
 from bson import Timestamp
 
 from materializer.client.reports import Report
+from materializer.into.record import read_record
 from materializer.operators.base.keys import EVERY_KEY
 from materializer.plan import FAILURES
 from materializer.records import LEASES
@@ -31,8 +32,15 @@ async def read_failures(db: Database, report: Report, partition: Any) -> list[Fa
         span for each in leases for span in each.get("checkpoint", {}).get("freezing", {}).get("late", ())
     )
     wanted = None if partition is None else prefix_of(raw.tagged(checked_partition(partition)))
+    kept = await read_record(db, report.name) if "into" in report.stored else None
+    refused = (
+        [kept.failure(id_) for id_, each in kept.refused.items() if wanted in (None, each.tenant)]
+        if kept
+        else []
+    )
     return [
         *stopped,
+        *refused,
         *[failure for lease in leases for _, failure in await skipped_at(db, lease, None, partition)],
         *[
             each

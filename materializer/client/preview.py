@@ -27,8 +27,11 @@ async def compare_now(
     partition: Any = None,
     selection: Selection | None = None,
     on_row: Callable[[Encoded], None] = lambda _: None,
+    on_frozen: Callable[[Encoded], None] = lambda _: None,
 ) -> Comparison:
-    comparing = partial(compare, db, view, plan, record, now, now, selection=selection, on_row=on_row)
+    comparing = partial(
+        compare, db, view, plan, record, now, now, selection=selection, on_row=on_row, on_frozen=on_frozen
+    )
     try:
         return await comparing(chosen=Partitions(partition))
     except OperationFailure as error:

@@ -139,8 +139,45 @@ class Report:
         idle = self.is_served and self._is_of_this_claim and bool(entry and not entry["busy"])
         return idle and self.has_seen(time)
 
+    def has_fields_through(self, time: Timestamp) -> bool:
+        """Whether the fields of its `into` have every change to rows and documents up to a time."""
+        entry = self._fields_entry
+        if entry is None or self.heartbeat is None or entry["busy"] or self.stored["fields"]["state"] != "ok":
+            return False
+        return bool((entry["time"] or self.heartbeat["cut"]) >= time)
+
+    def error_of_fields(self, time: Timestamp) -> ViewError | None:
+        """Give what has stopped those fields, once that takes account of everything up to this time."""
+        fields, entry = self.stored.get("fields") if self.is_current else None, self._fields_entry
+        if not fields or not fields["error"]:
+            return None
+        tried = entry and self.heartbeat and (entry["tried"] if entry["busy"] else self.heartbeat["cut"])
+        if not (self.is_abandoned or (tried and tried >= time)):
+            return None
+        return ViewError(f"The view {self.name!r} is errored: {fields['error']}", code=fields["error_code"])
+
+    @property
+    def _fields_entry(self) -> Document | None:
+        if not (self.heartbeat and self.is_current and self._is_of_this_claim):
+            return None
+        return next((each for each in self.heartbeat.get("into", ()) if each["view"] == self.name), None)
+
+    def _with_fields(self) -> Document:
+        """Give the stored status, which is of the rows, with what the fields of `into` add to it."""
+        stored = self.stored
+        if not (self.is_current and (fields := stored.get("fields"))):
+            return stored
+        stopped = [*stored["stopped"], *(each for each in fields["stopped"] if each not in stored["stopped"])]
+        counts = {"skipped": stored["skipped"] + fields["skipped"], "stopped": stopped}
+        return {
+            **stored,
+            **({**fields, "phase": "writing_fields"} if stored["state"] == "ok" else {}),
+            **counts,
+        }
+
     def status(self) -> Status:
-        stored, state = self.stored, self.stored["state"] if self.is_current else "building"
+        stored = self._with_fields()
+        state = stored["state"] if self.is_current else "building"
         if self.is_paused:
             state = "paused"
         elif not self.is_served:
@@ -188,6 +225,7 @@ class Report:
             together=self.together,
             source_database=self.source_database,
             plain_inputs=tuple(stored.get("plain_inputs", ())),
+            into=stored.get("into"),
         )
 
     @property
@@ -211,6 +249,8 @@ class Report:
         if self.heartbeat and self.is_served:
             entry = behind_entry(self.name, self.heartbeat)
             since, now = entry["since"] if entry else self.heartbeat["fresh_until"], self.heartbeat["now"]
+            if (fields := self._fields_entry) and fields["since"]:
+                since = min(since or fields["since"], fields["since"])
         else:
             times = (self.time, self.lease and self.lease["checkpoint"].get("time"))
             latest = max((time for time in times if time), default=None)

@@ -1,6 +1,6 @@
 """The least privileges for a daemon with the declared views, and for a reader of one view."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from materializer.views.definition import Definition
@@ -43,12 +43,20 @@ class Privilege(NamedTuple):
         return names or resource == {"anyResource": True}
 
 
-def of_daemon(database: str, views: Iterable[Definition], *, sharded: bool) -> list[Privilege]:
+def of_daemon(database: str, views: Collection[Definition], *, sharded: bool) -> list[Privilege]:
     sources = {view.source_database for view in views if view.source_database} - {database}
+    updated = {(view.source_database or database, view.into.collection) for view in views if view.into}
     return [
         Privilege(database, "", sorted([*_TO_FOLLOW, *_TO_WRITE])),
         *(Privilege(name, "", _TO_FOLLOW) for name in sorted(sources)),
+        *(
+            Privilege(name, collection, ["update"])
+            for name, collection in sorted(updated)
+            if name != database
+        ),
         *[Privilege(None, "", ["inprog"])] * sharded,
+        *[Privilege("config", "collections", ["find"])]
+        * (sharded and bool(updated)),  # it has the shard keys
     ]
 
 

@@ -62,10 +62,14 @@ class Verification:
     """Stored rows that are final, and so are not compared."""
     skipped: int = 0
     """How many documents, groups and rows the view skips. The comparison leaves them out too."""
+    documents: int = 0
+    """Under `into`, how many of the application's documents differ in a field that the view owns."""
+    drifted: int = 0
+    """Those of them that hold another value, and do not merely lack one."""
 
     @property
     def ok(self) -> bool:
-        return not (self.missing or self.extra or self.changed)
+        return not (self.missing or self.extra or self.changed or self.documents)
 
     def __bool__(self) -> bool:
         return self.ok
@@ -137,10 +141,12 @@ async def compare(
     overlay: Overlay = NO_OVERLAY,
     selection: Selection | None = None,
     on_row: Callable[[Encoded], None] = lambda _: None,
+    on_frozen: Callable[[Encoded], None] = lambda _: None,
 ) -> Comparison:
     """Compare the rows as of `stored_at` with the pipeline's result at `as_of`.
 
-    Memory holds only a digest of each stored row, and the rows that differ. `on_row` gets the pipeline's.
+    Memory holds only a digest of each stored row, and the rows that differ. `on_row` gets the pipeline's,
+    and `on_frozen` the stored rows that are final.
     """
     floors = floors_under(record or {}, view.freeze, as_of)
     horizon = Horizon.at(as_of, view.freeze, floors, plan.zone)
@@ -159,6 +165,7 @@ async def compare(
         has_rows |= is_own
         if (is_own or is_taken_over) and not is_compared(row, is_stored=True):
             frozen += 1
+            on_frozen(row)
         else:
             stored_digests[digest(row)] += 1
     is_first_build = not (has_rows or (record or {}).get("owner"))

@@ -1,7 +1,7 @@
 """`Views`: declaring, awaiting, inspecting and steering views."""
 
 import builtins
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import replace
 from datetime import date
 from functools import partial
@@ -18,12 +18,13 @@ from materializer.client import administration, erasing
 from materializer.client.chain import Chain
 from materializer.client.declaring import as_stored, replacement_by
 from materializer.client.estimating import Estimate, RowSampler, estimate
-from materializer.client.explain import Explanation, explain
+from materializer.client.explain import Explanation, explain, index_for_on
 from materializer.client.failures import read_failures
 from materializer.client.lookback import refuse_lossy_edit, refuse_lossy_rebuild
 from materializer.client.member import on_build_member
 from materializer.client.missing import refuse_emptying
 from materializer.client.overlay import InputUnsettled
+from materializer.client.owned_fields import Wanted, refusals_among, refuse_unfit_collection, verify_fields
 from materializer.client.preview import compare_now
 from materializer.client.reports import Report, read_report, read_reports, statuses_of, unknown
 from materializer.client.snapshots import documents_at, snapshot_of
@@ -41,9 +42,10 @@ from materializer.views.failure import Failure
 from materializer.views.status import Status
 from storage.log import LOGS, log_id
 from storage.server.bound_sessions import unbound_read, unbound_write
-from storage.server.driver import Database, Document, bookkeeping, pause, resolved
+from storage.server.driver import Database, Document, bookkeeping, find, pause, resolved
 from storage.server.retries import retried
 from storage.values.form import DEFAULT_PARTITION_FIELD
+from storage.values.raw import Encoded
 
 Names = str | Iterable[str]
 
@@ -84,8 +86,14 @@ class Views:
         view with `lookback` be edited so that it stops rather than lose rows.
         """
         document = as_stored(self._db, definition)
-        view, _, facts = await self._plan(document)
+        view, plan, facts = await self._plan(document)
         await check_syntax(self._db, view)
+        if view.into:
+            await refuse_unfit_collection(self._db, plan)
+            others = await find(bookkeeping(self._db, VIEWS), {"_id": {"$ne": view.name}})
+            refusals = await refusals_among(self._db, [*others, document], self._partition_field)
+            if view.name in refusals:
+                raise refusals[view.name]
         if not force:
             await refuse_emptying(self._db, view, facts)
             await refuse_lossy_edit(self._db, view)
@@ -198,7 +206,10 @@ class Views:
         else:
             definition, plan, facts = await self._plan(as_stored(self._db, view))
         await check_syntax(self._db, definition)
+        await refuse_unfit_collection(self._db, plan)
         explanation = explain(definition.name, plan, facts)
+        if plan.into and (index := await index_for_on(self._db, plan.into)):
+            explanation = replace(explanation, indexes=(*explanation.indexes, index))
         warnings = (*definition.warnings, *plan.warnings)
         return replace(explanation, advice=(*warnings, *explanation.advice), warnings=warnings)
 
@@ -213,7 +224,15 @@ class Views:
         async def attempt() -> Verification:
             member = await self._member(timeout)
             report, as_of, stored_at = await self._whole_result(name, partition, patience)
-            return await Chain(member, self._plan, as_of, stored_at).verify(report, partition)
+            rows = await Chain(member, self._plan, as_of, stored_at).verify(report, partition)
+            if "into" not in report.stored:
+                return rows
+            _, plan, _ = await self._plan(report.definition, report.stored)
+            assert plan.into is not None
+            return await verify_fields(member, plan.into, rows, partition, settled)
+
+        def settled() -> Awaitable[tuple[Report, Timestamp, Timestamp]]:
+            return self._whole_result(name, partition, Patience(self._db, timeout))
 
         policy = {"stop": stop_after_attempt(_VERIFY_TRIES), "sleep": partial(pause, self._db)}
         return await retried(attempt, lambda error: isinstance(error, InputUnsettled), **policy)
@@ -264,8 +283,17 @@ class Views:
             "partition_field": field,
             "partition_by": view.partition_by,
         }
-        record = next(iter(found), unowned)
-        return (await compare_now(member, view, plan, record, now, on_row=rows.add)).verification
+        comparing = partial(compare_now, member, view, plan, next(iter(found), unowned), now)
+        if plan.into is None:
+            return (await comparing(on_row=rows.add)).verification
+        wanted = Wanted(plan.into)
+
+        def on_row(row: Encoded) -> None:
+            rows.add(row)
+            wanted.add_row(row)
+
+        compared = (await comparing(on_row=on_row, on_frozen=wanted.add_row)).verification
+        return wanted.added_to(compared, await wanted.differences(member, now))
 
     @unbound_read
     async def filter(self, name: str) -> Document:
@@ -282,7 +310,10 @@ class Views:
 
     @unbound_write
     async def remove(self, name: str, *, purge: bool = False) -> None:
-        """Delete the view. Its rows stay, unless `purge` is set, which also works once the view is gone."""
+        """Delete the view. Its rows and the fields of its `into` stay, unless `purge` is set.
+
+        A purge also works once the view is gone.
+        """
         await administration.remove(self._db, name, purge=purge)
 
     @unbound_write

@@ -108,8 +108,11 @@ class Waiter:
         patience: Patience,
         on_status: Callable[[Status], None] | None,
     ) -> Status:
-        report = await patience.persist(name, lambda: self._wait(name, after, patience, on_status, set()))
-        return report.status()
+        async def attempt() -> Report:
+            report = await self._wait(name, after, patience, on_status, set())
+            return await self._with_fields(report, patience, on_status)
+
+        return (await patience.persist(name, attempt)).status()
 
     async def refresh(
         self,
@@ -152,6 +155,9 @@ class Waiter:
             waiting = [name for name in asked if name not in outcomes]
             reports = await read_reports(self._db, waiting)
             outcomes |= {name: end for name in waiting if (end := _ended(name, reports.get(name), asked))}
+            for name in waiting:
+                if name in outcomes and outcomes[name].ok and "into" in reports[name].stored:
+                    outcomes[name] = await self._outcome_with_fields(reports.pop(name), patience, on_status)
             if on_status:
                 for status in (report.status() for report in reports.values()):
                     if status.state != "ok" or status.name in outcomes:
@@ -248,6 +254,36 @@ class Waiter:
         except ViewError as error:
             if error.code != "unknown_view":  # the target of a removed one is any collection
                 raise
+
+    async def _with_fields(
+        self, report: Report, patience: Patience, on_status: Callable[[Status], None] | None
+    ) -> Report:
+        """Once a view's rows are as wanted, wait until the documents of its `into` have their values."""
+        if "into" not in report.stored:
+            return report
+        now = await self._now()  # later than the commits of those rows
+        nudged = -math.inf
+        while True:
+            if nudged == -math.inf or (report.is_idle and time.monotonic() > nudged + _NUDGE_AGAIN):
+                nudged = time.monotonic()
+                await self._nudge(report.name)
+            report = await read_report(self._db, report.name)
+            if on_status:
+                on_status(report.status())
+            if report.has_fields_through(now) or (report.is_current and "into" not in report.stored):
+                return report
+            if error := obstacle_to(report, now) or report.error_of_fields(now):
+                raise error
+            await patience.pause(report.name, report)
+
+    async def _outcome_with_fields(
+        self, report: Report, patience: Patience, on_status: Callable[[Status], None] | None
+    ) -> Outcome:
+        try:
+            return Outcome(report.name, (await self._with_fields(report, patience, on_status)).status())
+        except ViewError as error:
+            latest = (await read_reports(self._db, [report.name])).get(report.name)
+            return Outcome(report.name, latest.status() if latest else None, error)
 
     async def _request_by(self, name: str, time: Timestamp) -> Timestamp | None:
         """Give the request that must be answered first. After a reset, readers get no `as_of` until it is."""

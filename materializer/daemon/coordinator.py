@@ -133,6 +133,7 @@ class Coordinator:
         # Nothing below may suspend: workers must get all of a cut at the moment that it becomes the feed's.
         for to, collection, ids, rerun in deliveries:
             to.receive(cut, collection, ids, rerun)
+        self.lanes.direct.tell_listeners(cut)
         self.lanes.offer(cut)
         if nudges := cut.nudges:
             awaited = (self._ways.get(self.workers[name]) for name in nudges if name in self.workers)
@@ -186,6 +187,8 @@ class Coordinator:
             if news.concerns(worker.spec) or _has_lost_its_target(worker, cut):
                 self._retire(worker, abort=True)
             worker.saw_indexes_change(cut.reindexed)
+            if worker.fields is not None:
+                worker.fields.saw_catalog_change(cut)
         self._wake.set()
 
     async def _apply(self, news: News) -> None:
@@ -268,6 +271,8 @@ class Coordinator:
         host = replace(self._host, db=self._host.db_for([spec.name]), feed=way.cuts)
         worker = self.workers[spec.name] = Worker(host, spec, self, way.scheduler)
         self.seats[spec.name], self._ways[worker] = worker.seat, way
+        if worker.fields is not None:
+            way.router.listeners.add(worker.fields)
         if worker.maintainer is not None:
             way.router.add(worker)
             worker.ask(self._requests.get(spec.name))
@@ -298,6 +303,8 @@ class Coordinator:
         task, name = self.tasks.pop(worker), worker.spec.name
         way = self._ways.pop(worker)
         way.router.remove(worker)
+        if worker.fields is not None:  # not before, as its position moves on with the cuts until then
+            way.router.listeners.remove(worker.fields)
         if way.lane and way not in self._ways.values():
             self._wake.set()  # to close it
         died = not worker.is_stopping or (not task.cancelled() and task.exception())

@@ -17,6 +17,7 @@ from materializer.catalog.sources import refusal_of, source_database_of
 from materializer.databases import qualified
 from materializer.errors import ViewError
 from materializer.plan import Facts, Plan, Setting, make_plan
+from materializer.plan.rivalry import Planned, owning_refusals
 from materializer.records import VIEWS
 from materializer.settings import Settings
 from materializer.targets.placement import Placement, place
@@ -246,6 +247,8 @@ class Registry:
         footprints = {name: self._footprint(spec, storages) for name, spec in alone.items()}
         ties, made = Ties(footprints), {}
         circles, refusals = cycles(ties.upstream), ties.refusals()
+        planned = {name: Planned(s.view, s.plan, s.facts) for name, s in alone.items() if s.planned}
+        refusals |= owning_refusals(planned, self._db.name)
         lanes: dict[frozenset[str], frozenset[str]] = {}
         for name, spec in alone.items():
             if spec.has_partition or (spec.runs and spec.source_database):

@@ -133,6 +133,11 @@ class Reporter:
             "applied": min(self._coordinator.applied(), cut),
             "fresh_until": host.feed.wall and host.feed.wall + timedelta(seconds=1.5 * self._period),
             "behind": [entry for worker in self._workers.values() if (entry := self._behind(worker))],
+            "into": [
+                each.fields.entry(each.lease, cut)
+                for each in self._workers.values()
+                if each.fields and each.lease
+            ],
             "troubles": [
                 {"duty": trouble.duty, "view": trouble.view, "error": trouble.error}
                 for trouble in host.troubles.lasting[:_TROUBLES_TOLD]
@@ -153,17 +158,19 @@ class Reporter:
         for name, worker in list(self._workers.items()):
             if worker.lease is None or worker.spec.declared is None:
                 continue
-            since = entry["since"] if (entry := self._behind(worker)) else None
+            entries = self._behind(worker), worker.fields and worker.fields.entry(worker.lease, self._cut)
+            since = min((entry["since"] for entry in entries if entry and entry["since"]), default=None)
             lag = (
                 (feed.wall - since).total_seconds() + silence
                 if feed.wall and since
                 else silence - 1.5 * self._period
             )
-            rows, skipped = worker.lease.rows, skipped_of(worker.lease)
-            stopped = len(worker.lease.checkpoint.get("stopped", ()))
+            state, fields = worker.status.state, worker.status.fields
+            rows, skipped = worker.lease.rows, skipped_of(worker.lease) + fields.skipped
+            stopped = len({*worker.lease.checkpoint.get("stopped", ()), *fields.stopped})
             yield Reading(
                 name,
-                worker.status.state,
+                fields.state if state == "ok" else state,
                 rows,
                 max(lag, 0.0),
                 skipped,

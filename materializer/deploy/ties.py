@@ -1,15 +1,18 @@
-"""Foreseeing which views a daemon would refuse, because they cannot keep one time with others."""
+"""Foreseeing which views a daemon would refuse, because of the other views beside them."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 from materializer.catalog.collections import Catalog
+from materializer.client.owned_fields import refusals_among
 from materializer.deploy.changes import Change
 from materializer.deploy.declared import footprint
 from materializer.errors import ViewError
 from materializer.files import ViewFile
 from materializer.pipeline.stages import collections_in
 from materializer.plan import Facts, Setting, make_plan
+from materializer.plan.rivalry import Planned, owning_refusals
 from materializer.views.definition import Declared, Definition
 from materializer.views.dependencies import Footprint
 from materializer.views.ties import Ties
@@ -22,8 +25,11 @@ async def new_refusals(
     """Give the refusals of new and edited views, and those that the changes would bring on other views."""
     edits = {each.name: each for each in changes if each.action != "keep"}
     edited = {name: each.new for name, each in edits.items() if each.new}
-    if not edits or not _may_conflict([*declared.values(), *edited.values()]):
+    if not edits:
         return []
+    staying = [document for name, document in declared.items() if name not in edits]
+    refused = await refusals_among(db, [*staying, *edited.values()], partition_field)
+    known = set(await refusals_among(db, declared.values(), partition_field)) if refused else set()
     catalog = Catalog(db)
 
     async def planned(document: Document) -> Footprint:
@@ -31,23 +37,25 @@ async def new_refusals(
         facts = await catalog.facts_for(view.definition) if isinstance(view.definition, Definition) else {}
         return _footprint(view, facts, partition_field)
 
-    before = {name: await planned(document) for name, document in declared.items()}
-    after = {name: each for name, each in before.items() if name not in edits}
-    after |= {name: await planned(document) for name, document in edited.items()}
-    known = _refusals(before).keys() - edits.keys()
+    if _may_conflict([*declared.values(), *edited.values()]):
+        before = {name: await planned(document) for name, document in declared.items()}
+        after = {name: each for name, each in before.items() if name not in edits}
+        after |= {name: await planned(document) for name, document in edited.items()}
+        refused, known = refused | _refusals(after), known | _refusals(before).keys()
     places = {each.name: f"{each.file.where}: " for each in changes if each.file}
     return [
         f"{places.get(name) or f'The declared view {name!r} would stop. '}{error}"
-        for name, error in _refusals(after).items()
-        if name not in known
+        for name, error in refused.items()
+        if name in edits or name not in known
     ]
 
 
 def offline_refusals(files: Sequence[ViewFile], partition_field: str) -> list[str]:
     """Give the refusals among valid views, as if they read ordinary collections."""
-    if not _may_conflict([file.definition for file in files]):
+    has_into = any(Definition.parse(file.definition).into for file in files)
+    if not (has_into or _may_conflict([file.definition for file in files])):
         return []
-    footprints = {}
+    footprints, planned, targets = {}, {}, {Declared.of(file.definition).target for file in files}
     for file in files:
         declared, view = Declared.of(file.definition), Definition.parse(file.definition)
         facts = dict.fromkeys([view.source, *collections_in(view.pipeline)], Facts("collection"))
@@ -55,7 +63,16 @@ def offline_refusals(files: Sequence[ViewFile], partition_field: str) -> list[st
         # Only a server can tell whether it reads a time series, and so is periodic.
         may_be_periodic = view.refresh_every is not None and not view.together
         footprints[view.name] = replace(found, keeps_time=found.keeps_time and not may_be_periodic)
-    refused = _refusals(footprints)
+        if has_into and not view.lookback:
+            facts = {
+                name: replace(
+                    each, database=None if name in targets - {view.target} else view.source_database
+                )
+                for name, each in facts.items()
+            }
+            with suppress(ViewError):  # as when it cannot join the two databases, which `apply` reports
+                planned[view.name] = Planned(view, make_plan(view, facts, Setting(partition_field)), facts)
+    refused = _refusals(footprints) | owning_refusals(planned, None)
     return [f"{file.where}: {refused[name]}" for file in files if (name := file.definition["_id"]) in refused]
 
 

@@ -27,6 +27,8 @@ class Touched:
         self.latest = Timestamp(0, 0)
         """The time of the last event."""
         self.max_ids = max_ids
+        self.repeated: set[Wrapped] = set()
+        """The documents that had more than one event."""
         self._fields: dict[Wrapped, Fields] = {}
         self._ids: defaultdict[Fields, set[Wrapped]] = defaultdict(set)
         self._forgotten: Fields = frozenset()
@@ -44,6 +46,7 @@ class Touched:
         if self._has_overflowed and _covers(self._forgotten, fields):
             return
         if document in self._fields:
+            self.repeated.add(document)
             known = self._fields[document]
             if _covers(known, fields):
                 return
@@ -59,6 +62,7 @@ class Touched:
     def absorb(self, later: "Touched") -> None:
         self.in_sharded_transaction |= later.in_sharded_transaction
         self.latest = max(self.latest, later.latest)
+        self.repeated |= later.repeated
         if later._has_overflowed:
             self._forget(later._forgotten)
         for document, fields in later._fields.items():
@@ -83,6 +87,7 @@ class Touched:
             common.append(fields)
             for document in self._ids.pop(fields):
                 del self._fields[document]
+                self.repeated.discard(document)
             if len(self._fields) <= self.max_ids // 2:
                 break
         self._forget(None if None in common else frozenset().union(*filter(None, common)))

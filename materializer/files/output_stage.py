@@ -6,7 +6,7 @@ from typing import Any
 from materializer.errors import ViewError
 from materializer.files.draft import ParsedView
 from materializer.literals import Place
-from materializer.pipeline.output import Output, split_output
+from materializer.pipeline.output import Output, other_database, split_output
 
 
 def pipeline_draft(stages: list[Any], place: Place) -> ParsedView:
@@ -15,7 +15,15 @@ def pipeline_draft(stages: list[Any], place: Place) -> ParsedView:
     except ViewError as error:
         raise place.refuse(error.cause, error.next_step) from None
     draft = ParsedView({"pipeline": stages}, place, from_pipeline=True)
-    if output is not None:
+    if output is not None and output.only_updates:
+        draft.fields["into"], draft.output_database = output.into, output.database
+        draft.notes += [
+            f"The final $merge became `into`, which keeps the fields on {output.collection!r}. "
+            "Stop the job that ran it.",
+            "$merge left a document with no result alone; the view unsets its fields, or gives "
+            "it `into.default`.",
+        ]
+    elif output is not None:
         draft.fields["_id"], draft.output_database = output.collection, output.database
         if output.key_fields is not None:
             draft.fields["key_fields"] = output.key_fields
@@ -27,6 +35,9 @@ def settle_databases(draft: ParsedView) -> None:
     """Make a job that reads one database and writes to another a view of the second."""
     if draft.output_database in (None, draft.database):
         return
+    if "into" in draft.fields and draft.database is not None:
+        refusal = other_database(draft.output_database)
+        raise draft.place.refuse(refusal.cause, refusal.next_step)
     if draft.database is None:
         raise draft.place.refuse(
             f"The final stage writes to the database {draft.output_database!r}, and the file does not say "
@@ -51,5 +62,6 @@ def _differences(output: Output) -> Iterator[str]:
     if output.keeps_other_fields:
         yield (
             "$merge kept other fields of a matched document; a view replaces the whole row, so it needs a "
-            "collection to which nothing else writes."
+            "collection to which nothing else writes. To keep fields on an application's documents, add "
+            'whenNotMatched: "discard", which means `into`.'
         )

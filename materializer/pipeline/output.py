@@ -18,6 +18,13 @@ class Output:
     on: list[Any] | None = None
     keeps_other_fields: bool = False
     """Whether the stage left alone those fields of a matched document that the result lacks."""
+    only_updates: bool = False
+    """Whether it also discarded the results that matched no document, which is what `into` does."""
+
+    @property
+    def into(self) -> dict[str, Any]:
+        """The view's field that means the same, for a stage that only updates."""
+        return {"collection": self.collection, **({} if self.on is None else {"on": self.on})}
 
     @property
     def key_fields(self) -> list[Any] | None:
@@ -28,7 +35,7 @@ class Output:
 def split_output(stages: list[Any]) -> tuple[list[Any], Output | None]:
     """Give the stages before a final $merge or $out, which need not be valid, and what that stage says.
 
-    A stage that means anything other than "replace the rows" is refused.
+    A stage that means anything other than "replace the rows" or "update these fields" is refused.
     """
     if not _ends_in_output(stages):
         return stages, None
@@ -41,6 +48,16 @@ def split_output(stages: list[Any]) -> tuple[list[Any], Output | None]:
     return rest, _merge(options if isinstance(options, dict) else {"into": options})
 
 
+def other_database(database: str | None) -> ViewError:
+    """The refusal of a stage that only updates, and does so in a database that its pipeline does not read."""
+    return ViewError(
+        f"The final $merge updates documents in the database {database!r}, and `into` keeps fields only in "
+        "the one that the pipeline reads.",
+        "Remove `db` from the stage if both are the same.",
+        code="refused",
+    )
+
+
 def _ends_in_output(stages: list[Any]) -> bool:
     return bool(stages) and isinstance(stages[-1], dict) and list(stages[-1]) in (["$merge"], ["$out"])
 
@@ -49,11 +66,13 @@ def _merge(options: dict[str, Any]) -> Output:
     _refuse_unknown("$merge", options, _MERGE_OPTIONS)
     place = _place("$merge", options.get("into"))
     when_matched = options.get("whenMatched", "merge")
-    _refuse_unless_replacing(when_matched, options.get("whenNotMatched", "insert"))
+    only_updates = (when_matched, options.get("whenNotMatched")) == ("merge", "discard")
+    if not only_updates:
+        _refuse_unless_replacing(when_matched, options.get("whenNotMatched", "insert"))
     on = options.get("on")
     if "on" in options and not isinstance(on, list):
         on = [on]
-    return Output("$merge", *place, on, keeps_other_fields=when_matched == "merge")
+    return Output("$merge", *place, on, when_matched == "merge", only_updates)
 
 
 def _refuse_unless_replacing(when_matched: Any, when_not_matched: Any) -> None:
@@ -75,7 +94,8 @@ def _refuse_unless_replacing(when_matched: Any, when_not_matched: Any) -> None:
     if when_not_matched != "insert":
         raise ViewError(
             f"The final $merge has whenNotMatched {when_not_matched!r}, and a view holds every row.",
-            "Remove the option, and leave out unwanted rows with $match.",
+            'To keep fields on existing documents, write whenMatched: "merge", whenNotMatched: "discard". '
+            "Otherwise remove the option, and leave out unwanted rows with $match.",
             code="refused",
         )
 

@@ -13,6 +13,7 @@ from materializer.pipeline.analysis.identity import Identity
 from materializer.pipeline.partitions import Partitioning
 from materializer.pipeline.stages import Pipeline, collections_in, must_be_first
 from materializer.plan.dating import Dating
+from materializer.plan.owned import Owned
 
 FAILURES = Table("failures", "what is skipped, with the cause", [Index((("node", 1), ("key", 1)), SIMPLE)])
 
@@ -115,6 +116,8 @@ class Plan:
     """Whether `PlanFallbacks.plain_joins` would give it other nodes."""
     databases: Mapping[str, str]
     """The source database of each name that is in one. Other names, and tables, are in the daemon's own."""
+    into: Owned | None = None
+    """The fields that it keeps on the application's documents. No step needs to know of them."""
 
     def qualified(self, name: str) -> str:
         return qualified(self.databases.get(name), name)

@@ -16,6 +16,7 @@ from materializer.operators.scan import scan_of
 from materializer.pipeline.analysis.fields import fields_read
 from materializer.pipeline.analysis.identity import Identity, identify
 from materializer.pipeline.analysis.origin import keeps
+from materializer.pipeline.effects import top_of
 from materializer.pipeline.facts import Facts
 from materializer.pipeline.partitions import Partitioning
 from materializer.pipeline.stages import Pipeline, collections_in, united
@@ -26,6 +27,7 @@ from materializer.plan.freeze_rule import checked_dating
 from materializer.plan.lowering import Lowering
 from materializer.plan.obstacles import Obstacle, in_collections, in_stages
 from materializer.plan.order import last_order, lost_sort_field
+from materializer.plan.owned import Owned, first_read, owned_by, refuse_inexact_matching
 from materializer.plan.plan import FAILURES, Input, Plan, PlanFallbacks, Setting
 from materializer.plan.written import under_standard_views, written
 from materializer.views.definition import Definition
@@ -149,7 +151,42 @@ def make_plan(
     )
     refuse_spanning(view, plan)
     _refuse_if_periodic(view, plan)
+    if view.into:
+        owned = _owned(view, facts, plan, collated=collated)
+        plan = replace(plan, into=owned, advice=(*plan.advice, *_on_own_writes(owned, plan)))
     return _summarised(plan, view)
+
+
+def _owned(view: Definition, facts: Mapping[str, Facts], plan: Plan, *, collated: bool) -> Owned:
+    pipeline = written(view, facts, {}).pipeline
+    owned = owned_by(view, pipeline, plan.identity, plan.setting.partition_field)
+    if collated:
+        refuse_inexact_matching(owned, pipeline)
+    if plan.setting.has_own_row_key:
+        raise ViewError(
+            "`into` finds a row's documents by its key, and this daemon spells keys with its own `row_key`.",
+            "Give this view's target the default one, in `storage_targets`.",
+            code="refused",
+        )
+    read = plan.inputs.get(owned.collection)
+    if read and (path := first_read(view, facts, read.fields, owned)):
+        raise ViewError(
+            f"The view owns {path!r} of {owned.collection!r}, and its pipeline reads that field or passes "
+            "whole documents on.",
+            "Compute the field from other fields, and end with a $project of the fields to keep.",
+            code="cycle",
+        )
+    return owned
+
+
+def _on_own_writes(owned: Owned, plan: Plan) -> Iterator[str]:
+    """Events name only top-level fields, and a field's place in a document can decide its place in a row."""
+    read = plan.inputs[owned.collection].fields if owned.collection in plan.inputs else None
+    if names := sorted((read or frozenset()).intersection(map(top_of, owned.fields))):
+        yield (
+            f"Each write of the daemon to {names[0]!r} makes the view read that document once more. To avoid "
+            "that, compute the field in the last $project, and keep it apart from the fields that are read."
+        )
 
 
 def _needs_stored_values(view: Definition, *, follows_source: bool) -> bool:

@@ -99,8 +99,9 @@ async def _refuse_occupied(
         )
         raise ViewError(
             f"The target {view.target!r} holds documents that no view wrote.",
-            "Choose another target. If they are only the output of a job that this view replaces, you can "
-            f"set overwrite_target, which {effect} the view's result.",
+            "Choose another target, and use `into` if they are an application's. If they are only the output "
+            f"of a job that this view replaces, you can set overwrite_target, which {effect} the view's "
+            "result.",
             code="target_occupied",
         )
     if view.freeze:
@@ -129,7 +130,8 @@ async def _refuse_other_fields(
         raise ViewError(
             f"The target {view.target!r} holds documents that no view wrote, with fields that no row has: "
             f"{named}{more}. A view replaces whole documents, so it would lose those fields.",
-            "Give the view a collection of its own, and join that with $lookup where you need both.",
+            "To keep the rows' fields on those documents, name the collection in `into` and not as the "
+            'target, or give a final $merge whenNotMatched: "discard". Otherwise choose another target.',
             code="target_occupied",
         )
 

@@ -23,9 +23,10 @@ from materializer.databases import SYSTEM_DATABASES
 from materializer.durations import Duration, Period
 from materializer.errors import ViewError
 from materializer.literals import parse_pipeline
+from materializer.pipeline.analysis.identity import identify
 from materializer.pipeline.analysis.stamps import suggested_stamp
 from materializer.pipeline.guard import guard, guard_collection
-from materializer.pipeline.output import Output
+from materializer.pipeline.output import Output, other_database
 from materializer.pipeline.stages import collections_in, name_of, path_of
 from materializer.validation import NOT_A_FLAG, problem_of
 from materializer.views.output_fields import without_output
@@ -89,6 +90,35 @@ class Freeze(BaseModel):
         return _checked_path(path)
 
 
+class Into(BaseModel):
+    """The application's collection on whose documents a view keeps the fields of its rows."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
+
+    collection: Text
+    on: Annotated[list[Text], Field(min_length=1)] = ["_id"]
+    """The fields in which a document has the same values as its row."""
+    fields: Annotated[list[Text], Field(min_length=1)] | None = None
+    """The fields that the view owns. By default, those that the pipeline gives."""
+    default: dict[str, Any] = {}
+    """The values for a document that has no row."""
+
+    @field_validator("on", mode="before", json_schema_input_type=list[Text] | Text | None)
+    @classmethod
+    def _one_or_several(cls, paths: Any) -> Any:
+        return ["_id"] if paths is None else [paths] if isinstance(paths, str) else paths
+
+    @field_validator("default", mode="before", json_schema_input_type=dict[str, Any] | None)
+    @classmethod
+    def _default(cls, values: Any) -> Any:
+        return {} if values is None else values
+
+    @field_validator("on", "fields")
+    @classmethod
+    def _paths(cls, paths: list[str] | None) -> list[str] | None:
+        return paths and list(dict.fromkeys(map(_checked_path, paths)))
+
+
 class Definition(BaseModel):
     """A view's checked fields. Where a field is None, the daemon's setting applies."""
 
@@ -133,6 +163,8 @@ class Definition(BaseModel):
     overwrite_target: StrictBool = False
     readers: Readers | None = None
     """The users whose tokens open the view over HTTP."""
+    into: Into | None = None
+    """Also keep each row's fields on the application's documents that match it."""
     _output_database: str | None = PrivateAttr(None)
 
     @classmethod
@@ -155,7 +187,7 @@ class Definition(BaseModel):
                 f"The target {definition.target!r} has the name of a target's tombstones.", "Rename it."
             )
         guard(definition.pipeline)
-        definition._output_database = output.database if output else None
+        definition._output_database = output.database if output and not output.only_updates else None
         names = {definition.source, *collections_in(definition.pipeline)}
         if output and output.database and not definition.source_database:
             raise ViewError(
@@ -164,7 +196,11 @@ class Definition(BaseModel):
                 "Set `source_database`, or remove `db` from the stage if both are the same.",
                 code="refused",
             )
-        if output and definition.target in names and not definition.source_database:
+        if output and output.only_updates and output.database not in (None, definition.source_database):
+            raise other_database(output.database)
+        if definition.into:
+            definition = definition._keyed_for(definition.into)
+        if output and not (output.only_updates or definition.source_database) and definition.target in names:
             raise ViewError(
                 f"The view would read its own rows: its final {output.stage} writes to "
                 f"{definition.target!r}, which it reads.",
@@ -195,6 +231,33 @@ class Definition(BaseModel):
                 "Declare the view there, or remove `db` from the stage.",
                 code="refused",
             )
+
+    def _keyed_for(self, into: Into) -> Self:
+        """Give the view with its rows identified by `into.on`, so that no document can have two."""
+        guard_collection(into.collection, "The collection of `into`")
+        if into.collection in (self.target, tombstones_of(self.target)) and not self.source_database:
+            raise ViewError(
+                f"The view's rows would be in {into.collection!r}, which `into` names as the application's.",
+                "Give the view another name or `target`.",
+            )
+        if self.form == "generations":
+            raise ViewError(
+                "`into` needs the form 'versioned', whose rows have an `as_of`.", "Remove `form`."
+            )
+        if into.collection in self.unpartitioned:
+            raise ViewError(
+                f"All tenants share {into.collection!r}, so `into` cannot keep one tenant's values there.",
+                "Remove it from `unpartitioned`, or use a view with no partitions.",
+            )
+        if self.key_fields and set(self.key_fields) != set(into.on):
+            raise ViewError(
+                f"The view's `key_fields` are {self.key_fields!r}, but `into` is `on` {into.on!r}.",
+                "Remove `key_fields`, or name the same fields in `into.on`.",
+            )
+        identity, _ = identify(self.pipeline, None, by_content=False)
+        if self.key_fields or (into.on == ["_id"] and identity.kind == "own" and not identity.repeats):
+            return self
+        return self.model_copy(update={"key_fields": into.on})
 
     def _refuse_mixed_partitions(self) -> None:
         if self.partition is not None or self.partition_by is not None:
@@ -301,7 +364,11 @@ class Definition(BaseModel):
 
 
 _FIELDS = [field.alias or name for name, field in Definition.model_fields.items()]
-_INNER_FIELDS: dict[Any, Any] = {"indexes": Index.model_fields, "freeze": Freeze.model_fields}
+_INNER_FIELDS: dict[Any, Any] = {
+    "indexes": Index.model_fields,
+    "freeze": Freeze.model_fields,
+    "into": Into.model_fields,
+}
 
 
 @dataclass(frozen=True)

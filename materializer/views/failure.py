@@ -13,9 +13,10 @@ class Failure:
     """A document, group or row that makes the pipeline fail or that the target refuses, with the cause.
 
     One of the kind `late` is a document that came for frozen rows or, with no `collection`, several.
+    One of the kind `into` is a document of the application that refuses the view's fields.
     """
 
-    kind: Literal["document", "group", "window", "row", "late"]
+    kind: Literal["document", "group", "window", "row", "late", "into"]
     collection: str | None
     """Where a document is, or the target of a row."""
     key: Any
@@ -30,7 +31,7 @@ class Failure:
         key = json_util.dumps(self.key, json_options=json_util.RELAXED_JSON_OPTIONS, ensure_ascii=False)[:300]
         if self.kind == "late" and self.collection is None:
             return "late documents"
-        if self.kind not in ("document", "late"):
+        if self.kind not in ("document", "late", "into"):
             return f"the {self.kind} with the key {key}"
         return f"the document{f' of {self.collection!r}' if self.collection else ''} with _id {key}"
 

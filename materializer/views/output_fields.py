@@ -1,4 +1,4 @@
-"""A view document's final $merge or $out as its `target` and `key_fields`."""
+"""A view document's final $merge or $out as its `target` and `key_fields`, or as its `into`."""
 
 from typing import Any
 
@@ -13,9 +13,24 @@ def without_output(fields: dict[str, Any]) -> tuple[dict[str, Any], Output | Non
     stages, output = split_output(fields["pipeline"])
     if output is None:
         return fields, None
+    if output.only_updates:
+        return {**fields, "pipeline": stages, "into": _into(output, fields.get("into", {}))}, output
     _refuse_conflicts(output, fields)
     key = {} if output.key_fields is None else {"key_fields": output.key_fields}
     return {**key, **fields, "pipeline": stages, "target": output.collection}, output
+
+
+def _into(output: Output, given: Any) -> Any:
+    """The view's own `into` may add `fields` and `default` to what the stage says."""
+    if not isinstance(given, dict):
+        return given
+    for name, value in {"on": ["_id"], **output.into}.items():
+        if given.get(name) is not None and value not in (given[name], [given[name]]):
+            raise ViewError(
+                f"`into.{name}` is {given[name]!r}, but the final $merge has {value!r}.",
+                "Remove it or the stage.",
+            )
+    return {**given, **output.into}
 
 
 def _refuse_conflicts(output: Output, fields: dict[str, Any]) -> None:

@@ -50,7 +50,8 @@ class Status:
     nodes: tuple[dict[str, Any], ...] = ()
     """For each node: `title`, `stages`, `inputs`, `cost`, `server_seconds`, `documents` and `table_bytes`."""
     phase: str | None = None
-    """What a build is doing: `starting`, `filling`, `indexing`, `grouping`, `catching_up` or `comparing`."""
+    """What a build is doing: `starting`, `filling`, `indexing`, `grouping`, `catching_up`, `comparing` or
+    `writing_fields`."""
     together: str | None = None
     """The name that it shares with the views that commit in one transaction with it."""
     plain_inputs: tuple[str, ...] = ()
@@ -60,6 +61,8 @@ class Status:
     partial: tuple[datetime, ...] = ()
     """The dates of rows that were computed after some of their documents may have expired."""
     source_database: str | None = None
+    into: str | None = None
+    """The application's collection on whose documents it keeps its rows' fields."""
 
     def as_dict(self) -> dict[str, Any]:
         plain = {field.name: getattr(self, field.name) for field in fields(self)}

@@ -16,6 +16,7 @@ from materializer.views.definition import Definition
 from storage import DocumentStorage
 from tests.graphs.test_generated import TINY, run, seeds
 from tests.graphs.trial import GraphTrial
+from tests.into.blog import COUNTS, error_of
 from tests.support.failpoints import failpoint
 from tests.support.harness import PATIENCE, eventually
 
@@ -222,3 +223,20 @@ async def test_doctor_tells_whether_a_member_has_the_tags(uri, db):
         assert (await findings_for(uri, db, build_read_preference=preference))[
             "build member"
         ].result == result
+
+
+@pytest.mark.soak
+async def test_into_needs_only_the_right_to_update_its_collection(harness, uri, db, sources):
+    blog = sources[0]
+    await blog.posts.insert_one({"_id": 1})
+    await blog.comments.insert_one({"post": 1})
+    view = {**COUNTS, "source_database": blog.name}
+    harness.uri = await login_with(uri, db, (await findings_for(uri, db, [view]))["daemon role"])
+    await harness.start()
+    await harness.views.declare(view)
+    await harness.views.wait("counts", timeout=PATIENCE)
+    assert await blog.posts.find().to_list() == [{"_id": 1, "commentCount": 1}]
+
+    await blog.drafts.insert_one({"_id": 1})
+    await harness.views.declare({**view, "into": {"collection": "drafts"}})
+    assert (await error_of(harness)).code == "unauthorized"

@@ -48,7 +48,7 @@ def test_the_target_is_known_from_text_and_despite_other_faults(fields):
         (view(merge(whenMatched="fail")), "'fail'"),
         (view(merge(whenMatched=[{"$set": {"n": 1}}])), "whenMatched pipeline"),
         (view(merge(whenMatched={})), "not valid"),
-        (view(merge(whenNotMatched="discard")), "every row"),
+        (view(merge(whenMatched="replace", whenNotMatched="discard")), "every row"),
         (view(merge(on=[])), "key_fields"),
         (view({"$out": {"db": "bi", "coll": "totals"}}), "Set `source_database`"),
         (view({"$out": "system.views"}), "reserved"),

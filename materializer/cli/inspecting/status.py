@@ -113,6 +113,7 @@ def _show_one(view: Status, on_disk: int | None) -> None:
         "on disk": None if on_disk is None else size(on_disk),
         "source database": view.source_database,
         "target": view.target,
+        "into": view.into,
         "partition": None if view.partition is None else spelt(view.partition),
         "form": view.form,
         "reads views": ", ".join(view.inputs),

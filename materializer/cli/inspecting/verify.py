@@ -86,6 +86,8 @@ def _show(result: Verification) -> None:
         say(result.name, styled(" equals", "green"), f" its pipeline's result of {rows}.")
         return
     counts = f"{result.missing:,} missing, {result.extra:,} extra, {result.changed:,} changed"
+    if result.documents:
+        counts += f", and {counted(result.documents, 'document')} with other values in its fields"
     say(result.name, styled(" differs", "red"), f" from its pipeline's result of {rows}: {counts}.")
     for example in result.examples:
         # Relaxed Extended JSON does not tell an int from a long.

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from materializer.cli.output import counted, say, show_json, show_table, size, styled
 from materializer.deploy.changes import Change
+from materializer.views.definition import Definition
 from storage.server.driver import Document
 
 _DIFF_STYLES = {"+": "green", "-": "red", "@": "cyan"}
@@ -59,6 +60,12 @@ def _report(change: Change, dry_run: bool) -> Document:
             "rows": estimate.changes.rows + estimate.changes.frozen,
             **{name: getattr(estimate, name) for name in _SIZES},
         }
+        if rows is not None and change.file and (into := Definition.parse(change.file.definition).into):
+            report["into"] = {
+                "collection": into.collection,
+                "change": rows.documents,
+                "drifted": rows.drifted,
+            }
     return report
 
 
@@ -77,6 +84,11 @@ def _on_frozen_rows(change: Change) -> Iterator[str]:
 
 def _remarks(report: Document) -> Iterator[str]:
     yield from report["notes"]
+    if into := report.get("into"):
+        yield (
+            f"It would change {counted(into['change'], 'document')} of {into['collection']!r}. "
+            f"Of those, {into['drifted']:,} now {'holds' if into['drifted'] == 1 else 'hold'} another value."
+        )
     if report["strategy"] == "rerun":
         yield f"Each change costs a rerun. {report['reason']}"
     for command in report["missing_indexes"]:

@@ -17,13 +17,15 @@ from storage.server.driver import Database
 
 def remove(
     name: Name,
-    purge: Annotated[bool, Option("--purge", help="Also delete its rows; readers get tombstones.")] = False,
+    purge: Annotated[
+        bool, Option("--purge", help="Also delete its rows, and unset the fields of its `into`.")
+    ] = False,
     force: Annotated[bool, Option("--force", help="Purge even rows that other views read.")] = False,
     uri: Uri = None,
     database: DatabaseName = None,
     config: Config = None,
 ) -> None:
-    """Delete a view's definition. Its rows stay in the target.
+    """Delete a view's definition. Its rows stay in the target, and the fields of its `into` stay too.
 
     With --purge it also finishes an interrupted purge, and deletes the rows of a view that is already gone.
     """

@@ -108,6 +108,7 @@ class Lane:
         # Nothing may suspend after the routing: views get all of a cut at the moment that it becomes theirs.
         for to, collection, ids, rerun in await self.router.route(cut):
             to.receive(cut, collection, ids, rerun)
+        self.router.tell_listeners(cut)
         self._routing = None
         if self._waiting:
             self._waiting.previous = cut.time

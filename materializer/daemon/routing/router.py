@@ -40,6 +40,14 @@ class Recipient(Protocol):
     def receive(self, cut: Cut, collection: str, ids: set[Wrapped], rerun: Cause | None) -> None: ...
 
 
+class Listener(Protocol):
+    """Takes the cuts whole, whatever partition a change is in."""
+
+    collections: frozenset[str]
+
+    def receive(self, cut: Cut) -> None: ...
+
+
 class Delivery(NamedTuple):
     to: Recipient
     collection: str
@@ -78,18 +86,24 @@ class Router:
         self._readers, self._writers = _Index(), _Index()
         self._recipients: set[Recipient] = set()
         self._owners = _Index()
+        self.listeners: set[Listener] = set()
 
     @property
     def collections(self) -> list[frozenset[str]]:
         """The sources, the targets and the owners of tables that the stream has to cover."""
-        return [frozenset(index.entries) for index in (self._readers, self._writers, self._owners)]
+        sources = frozenset(self._readers.entries).union(*(each.collections for each in self.listeners))
+        return [sources, frozenset(self._writers.entries), frozenset(self._owners.entries)]
 
     def __contains__(self, recipient: Recipient) -> bool:
         return recipient in self._recipients
 
     def share_of(self, cut: Cut) -> tuple[dict[str, Touched], dict[str, Touched]]:
         """Give the cut's changes to sources, and its writes by hand, that have a recipient."""
-        written = {name: touched for name, touched in cut.written.items() if name in self._readers.entries}
+        written = {
+            name: touched
+            for name, touched in cut.written.items()
+            if name in self._readers.entries or any(name in each.collections for each in self.listeners)
+        }
         return written, {
             name: touched
             for name, touched in cut.tampered.items()
@@ -106,6 +120,11 @@ class Router:
             self._recipients.remove(recipient)
             for index, collection, scope in self._subscriptions(recipient.spec):
                 index.remove(recipient, collection, scope)
+
+    def tell_listeners(self, cut: Cut) -> None:
+        """Call this at the moment when the recipients get their deliveries."""
+        for listener in self.listeners if cut.written or cut.tampered else ():
+            listener.receive(cut)
 
     async def route(self, cut: Cut) -> list[Delivery]:
         deliveries = []

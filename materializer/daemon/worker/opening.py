@@ -14,6 +14,7 @@ from materializer.engine import Engine, Freezer
 from materializer.engine.build import take_partials
 from materializer.engine.cleanup import drop_partials, drop_tables
 from materializer.errors import ViewError
+from materializer.into.record import delete_record
 from materializer.plan import Plan, PlanFallbacks, make_plan
 from materializer.records import ERASURES, REQUESTS, STATUS, TARGETS
 from materializer.records.leases import Lease
@@ -47,6 +48,8 @@ async def open_view(
     if (setting := placement.setting(plan.setting)) != plan.setting or fallbacks != plan.fallbacks:
         plan = await asyncio.to_thread(make_plan, view, spec.facts, setting, fallbacks)
     await take_partials(lease)
+    if view.into is None:  # fields that it once kept are the application's again, and no purge may unset them
+        await delete_record(host.db, view.name, up_to_term=lease.term)
     record = await acquire(
         host.db, view, plan, placement, host.db.with_options(read_preference=host.settings.build_reads)
     )

@@ -1,5 +1,6 @@
 """The state of one view, from which its status document is written."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from datetime import UTC, datetime
 from typing import NamedTuple
@@ -18,6 +19,7 @@ from materializer.targets.late_spans import count_late
 from materializer.targets.naming import partition_in
 from materializer.targets.placement import Placement
 from materializer.targets.row_dates import as_datetime
+from materializer.views.definition import Definition
 from materializer.views.failure import Failure
 from storage.server.driver import Document
 
@@ -30,6 +32,25 @@ class _Written(NamedTuple):
     lasting: Document
     steps: int
     seconds: float
+
+
+class FieldsStatus(NamedTuple):
+    """How the fields that a view keeps with `into` are doing. Its rows go on whatever this says."""
+
+    progress: float | None = None
+    """From 0 to 1, during a pass over all documents."""
+    error: str | None = None
+    error_code: str | None = None
+    skipped: int = 0
+    stopped: Sequence[str] = ()
+    """The prefixes of the tenants in which a document refuses."""
+
+    @property
+    def state(self) -> str:
+        return "errored" if self.error else "ok" if self.progress is None else "building"
+
+    def document(self) -> Document:
+        return {**self._asdict(), "state": self.state, "stopped": list(map(partition_in, self.stopped))}
 
 
 @dataclass
@@ -55,6 +76,7 @@ class ViewStatus:
     answered: Timestamp | None = None
     """The last refresh request whose rebuild has ended, well or badly."""
     steps: int = 0
+    fields: FieldsStatus = field(default_factory=FieldsStatus)
     _written: "_Written | None" = None
 
     def is_worth_writing(self, document: Document) -> bool:
@@ -142,6 +164,8 @@ class ViewStatus:
             "tried": self.tried,
             "answered": self.answered,
         }
+        if isinstance(view := self.spec.declared.definition, Definition) and view.into:
+            status |= {"into": view.into.collection, "fields": self.fields.document()}
         if state == "building":
             status |= {"phase": self.progress.phase, "progress": round(self.progress.fraction, 4)}
         if self.delay is not None:

@@ -17,12 +17,14 @@ from materializer.daemon.registry import Spec
 from materializer.daemon.rounds.scheduler import Scheduler
 from materializer.daemon.rounds.seat import Seat, Seats
 from materializer.daemon.routing.catch_up import CatchUp
+from materializer.daemon.worker.field_keeping import FieldKeeping
 from materializer.daemon.worker.machine import Action, Event, Phase, transition
 from materializer.daemon.worker.maintainer import ViewMaintainer
 from materializer.daemon.worker.opening import clean_up
 from materializer.daemon.worker.status import ViewStatus, wall_of
 from materializer.errors import ViewError
 from materializer.feed.cuts import Cut
+from materializer.into import Standing
 from materializer.records.leases import Lease, claim, release
 from materializer.tasks import cancel, first_of, set_within
 from storage.errors import Overtaken
@@ -63,6 +65,11 @@ class Worker:
         )
         self.maintainer = (
             ViewMaintainer(host, self.status, self._report, self.seat, scheduler) if spec.runs else None
+        )
+        self.fields = (
+            FieldKeeping(host, self.status, self._standing, self._report)
+            if spec.runs and spec.plan.into
+            else None
         )
         self._work: asyncio.Task[None] | None = None
         self._born = host.feed.wall
@@ -135,14 +142,20 @@ class Worker:
         if self.is_stopping:
             return
         self._work = asyncio.create_task(self._serve(), name=f"materializer view {self.spec.name}")
+        tasks = [self._work]
+        if self.fields:
+            tasks.append(asyncio.create_task(self.fields.serve(), name=f"materializer into {self.spec.name}"))
         try:
-            await asyncio.wait([self._work])
+            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         finally:
-            await cancel([self._work])
+            await cancel(tasks)
             if self.maintainer:
                 self.maintainer.close()
-        if not self._work.cancelled():
-            self._work.result()
+        for task in tasks:
+            if not task.cancelled():
+                task.result()
+        if self.fields:
+            await self.fields.close()
         await self._release()
 
     def _on(self, event: Event) -> None:
@@ -189,6 +202,8 @@ class Worker:
         }
         while not self.is_stopping:
             self._wake.clear()
+            if self.fields:
+                self.fields.wake()
             if self.maintainer and self.phase not in _OPEN:
                 self.maintainer.turns.leave()
             try:
@@ -265,6 +280,16 @@ class Worker:
         elif left > 0:
             await first_of(self._wake.wait(), self._host.clock.sleep(left))
         return left <= 0
+
+    def _standing(self) -> Standing | None:
+        """Tell the keeper of the fields how the rows stand, or give None unless the view is open."""
+        engine, cut = self.maintainer.agenda.engine if self.maintainer else None, self._host.feed.cut
+        if self.maintainer is None or engine is None or self.phase not in _OPEN:
+            return None
+        right_at = cut if self.seat.is_current(cut) else self.maintainer.right_at
+        return Standing(
+            engine.lease, engine.target.form, None if engine.lease.is_torn else right_at, self.seat.written_at
+        )
 
     def _behind_since(self, maintainer: ViewMaintainer | None) -> datetime | None:
         time = self.lease.time if self.lease else None

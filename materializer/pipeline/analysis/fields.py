@@ -1,15 +1,18 @@
 """Which top-level fields of each collection a pipeline can read. When in doubt, all of them."""
 
 from collections import defaultdict
+from itertools import takewhile
 
+from materializer.pipeline.analysis.given import leaves
 from materializer.pipeline.effects import SHAPE, fields_included, fields_set, is_nested, paths_read
-from materializer.pipeline.expressions import WHOLE
+from materializer.pipeline.expressions import WHOLE, flag, is_exclusion
 from materializer.pipeline.stages import (
     SETTERS,
     Path,
     Pipeline,
     Stage,
     collection_of,
+    map_subpipelines,
     name_of,
     path_of,
     subpipeline,
@@ -31,6 +34,34 @@ def fields_read(source: str, pipeline: Pipeline) -> dict[str, frozenset[str] | N
 def fields_needed(pipeline: Pipeline) -> frozenset[str] | None:
     """The top-level fields of its input that can affect the result; None stands for every field."""
     return fields_read("", pipeline)[""]
+
+
+def paths_needed(source: str, pipeline: Pipeline) -> dict[str, frozenset[str] | None]:
+    """As `fields_read`, but with dotted paths, and leaving aside the order of fields."""
+    found: defaultdict[str, set[Path]] = defaultdict(set)
+    needs = _needs(_with_spelled_projections(pipeline), {WHOLE}, found)
+    found[source] |= needs
+    return {
+        name: None if WHOLE in paths else frozenset(".".join(takewhile(_is_a_name, path)) for path in paths)
+        for name, paths in found.items()
+    }
+
+
+def _is_a_name(part: str) -> bool:
+    """A number may be a place in an array, so what follows it may be a field of any element."""
+    return part != SHAPE and not part.isdigit()
+
+
+def _with_spelled_projections(pipeline: Pipeline) -> Pipeline:
+    """Put in place of each inclusion a stage that reads the same values, and no parent of theirs whole."""
+
+    def spelled(stage: Stage) -> Stage:
+        if name_of(stage) != "$project" or is_exclusion(spec := stage["$project"]):
+            return map_subpipelines(stage, _with_spelled_projections)
+        read = [f"${path}" if flag(value) else value for path, value in leaves({"_id": 1, **spec})]
+        return {"$replaceWith": {"read": read}}
+
+    return list(map(spelled, pipeline))
 
 
 def _needs(pipeline: Pipeline, needs: set[Path], found: defaultdict[str, set[Path]]) -> set[Path]:

@@ -43,6 +43,7 @@ async def test_no_view_overwrites_or_advises_overwriting_an_application_s_docume
         await harness.declare(JOB, source="comments", overwrite_target=True, **fields)
         refusal = await refusal_of(harness, "view")
         assert refusal.code == "target_occupied" and "'body', 'title'" in refusal.cause
+        assert "`into`" in str(refusal)
     assert await db.posts.find().to_list() == posts
 
 
@@ -91,7 +92,7 @@ async def test_a_job_s_own_collection_is_offered_for_overwriting(cli, db, posts,
 @pytest.mark.parametrize(
     "options",
     [
-        {"into": "v", "whenNotMatched": "discard"},
+        {"into": "v", "whenMatched": "replace", "whenNotMatched": "discard"},
         {"into": "v", "whenNotMatched": "fail"},
         {"into": "v", "whenMatched": "keepExisting"},
         {"into": "v", "whenMatched": "fail"},

@@ -1,0 +1,102 @@
+"""Trying `into`, checking it and taking it away again, from the command line."""
+
+import asyncio
+import json
+
+import pytest
+from pymongo import MongoClient
+
+from materializer import sync
+from tests.into.blog import COUNTING, COUNTS, counts, held, settled
+
+
+async def test_a_job_is_tried_applied_verified_and_purged(cli, harness, db, posts, tmp_path):
+    await posts.update_one({"_id": 1}, {"$set": {"commentCount": 1}})
+    await posts.update_one({"_id": 2}, {"$set": {"commentCount": 2.0}})
+    before, job = await posts.find().to_list(), tmp_path / "counts.js"
+
+    def write_job(**options):
+        job.write_text(
+            f"db.comments.aggregate({json.dumps([*COUNTING, {'$merge': {'into': 'posts', **options}}])})"
+        )
+
+    write_job(whenMatched="merge")
+    refused = await cli("apply", job)
+    assert refused.status == 1 and "`into`" in refused.err and '"discard"' in refused.err
+    write_job(whenMatched="merge", whenNotMatched="discard")
+    (tried,) = (await cli("apply", job, "--dry-run", "--json")).json
+    assert (tried["name"], tried["into"]) == ("counts", {"collection": "posts", "change": 2, "drifted": 1})
+    assert await posts.find().to_list() == before
+
+    await harness.start()
+    assert (await cli("apply", job, "--wait")).status == 0
+    assert await held(db) == [None, 1, 2, 3]
+    assert (await cli("verify", "counts")).status == 0
+    await harness.stop()
+    await posts.update_one({"_id": 3}, {"$set": {"commentCount": 30}})
+    result = await cli("verify", "counts")
+    assert result.status == 1 and "1 document with other values" in result.out and "30" in result.out
+
+    await cli("remove", "counts")
+    assert await held(db) == [None, 1, 2, 30]
+    assert (await cli("remove", "counts", "--purge")).status == 0
+    assert await posts.find().to_list() == [{"_id": n, "title": f"post {n}"} for n in range(4)]
+    assert (await cli("remove", "counts", "--purge")).status == 1
+
+
+@pytest.mark.soak
+async def test_a_purge_leaves_fields_that_the_view_no_longer_owns(harness, db, posts):
+    await harness.start()
+    await harness.views.declare(COUNTS)
+    await settled(harness)
+    await harness.views.remove("counts")
+    await harness.views.declare({**COUNTS, "_id": "heir"})
+    await settled(harness, "heir")
+    await harness.views.pause("heir")
+    await harness.until_state("heir", "paused")
+    await harness.views.remove("counts", purge=True)
+    await harness.views.declare({**COUNTS, "_id": "heir", "into": None, "paused": False})
+    assert await counts(harness, "heir") == [0, 1, 2, 3]
+    await harness.views.remove("heir", purge=True)
+    assert await held(db) == [0, 1, 2, 3]
+
+
+@pytest.mark.soak
+async def test_the_blocking_client_finds_no_false_difference_under_writes(harness, uri, db, posts):
+    def work():
+        with MongoClient(uri) as client:
+            views = sync.Views(client[db.name])
+            assert views.preview(COUNTS).documents == 4
+            views.declare(COUNTS)
+            assert all(views.verify("counts") for _ in range(8))
+            views.remove("counts", purge=True)
+
+    await harness.start()
+    working = asyncio.create_task(asyncio.to_thread(work))
+    while not working.done():
+        await db.comments.insert_one({"post": 1})
+        await asyncio.sleep(0.005)
+    await working
+    assert await held(db) == [None] * 4
+
+
+async def test_explain_names_the_index_that_on_needs(harness, db, posts):
+    pipeline = [{"$project": {"_id": 0, "author": "$_id", "authorName": "$name"}}]
+    view = {
+        "_id": "v",
+        "source": "users",
+        "pipeline": pipeline,
+        "into": {"collection": "posts", "on": "author"},
+    }
+    (index,) = (await harness.views.explain(view)).indexes
+    assert index.command == 'db.getCollection("posts").createIndex({"author": 1})'
+    await posts.create_index(list(index.keys))
+    assert not (await harness.views.explain(view)).indexes
+    assert not (await harness.views.explain(COUNTS)).indexes
+
+
+@pytest.mark.parametrize("name", ["check", "apply"])
+async def test_files_whose_views_own_one_field_are_refused(cli, command, tmp_path, name):
+    (tmp_path / "views.json").write_text(json.dumps([COUNTS, {**COUNTS, "_id": "rival"}]))
+    result = await (asyncio.to_thread(command, name, tmp_path) if name == "check" else cli(name, tmp_path))
+    assert result.status == 1 and "both own 'commentCount'" in result.err
