@@ -1,4 +1,4 @@
-"""Totals by customer in Pathway. It runs in the environment of `make bench-peer`, and so imports nothing of ours."""
+"""Totals by customer in Pathway. It runs in an environment of its own, and so imports nothing of ours."""
 
 import sys
 from typing import Any

@@ -1,4 +1,4 @@
-"""Totals by customer beside Pathway, which keeps its state in memory. With no licence key it sends no telemetry."""
+"""Totals by customer beside Pathway, which has no licence key here and so sends no telemetry."""
 
 import asyncio
 import time

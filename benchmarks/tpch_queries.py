@@ -90,6 +90,7 @@ _IS_URGENT = {"$in": ["$order.orderpriority", ["1-URGENT", "2-HIGH"]]}
 _IN_SEVEN_LANDS = _match(phone={"$regex": "^(13|31|23|29|30|18|17)"})
 _IS_ORDINARY = _match(comment={"$not": {"$regex": "special.*requests"}})
 _MEAN_BALANCE = [_match(acctbal={"$gt": 0}), _group(None, mean={"$avg": "$acctbal"})]
+_OF_A_FIRM = ("acctbal", "name", "address", "phone", "comment")
 _COST = {"$multiply": ["$offer.supplycost", "$quantity", 100]}
 
 QUERIES: dict[int, tuple[str, Stages]] = {
@@ -112,7 +113,7 @@ QUERIES: dict[int, tuple[str, Stages]] = {
         _where("$eq", "$offer.supplycost", "$least"),
         {"$project": {
             "_id": {"part": "$_id", "supplier": "$offer.suppkey"}, "mfgr": 1, "nation": "$offer.nation.name",
-            **{name: f"$offer.supplier.{name}" for name in ("acctbal", "name", "address", "phone", "comment")},
+            **{name: f"$offer.supplier.{name}" for name in _OF_A_FIRM},
         }},
         _sort(acctbal=-1, nation=1, name=1),
         {"$limit": 100},
@@ -190,7 +191,7 @@ QUERIES: dict[int, tuple[str, Stages]] = {
         *_join("customer", "_id", "customer"), *_join("nation", "customer.nationkey", "nation"),
         {"$project": {
             "revenue": 1, "nation": "$nation.name",
-            **{name: f"$customer.{name}" for name in ("name", "acctbal", "address", "phone", "comment")},
+            **{name: f"$customer.{name}" for name in _OF_A_FIRM},
         }},
     ]),
     11: ("partsupp", [
