@@ -11,6 +11,8 @@ from more_itertools import chunked, map_reduce
 
 from materializer.client.view_storage import form_of, rows_filter
 from materializer.errors import ViewError
+from materializer.into.purging import purge_fields
+from materializer.into.record import Record, read_records
 from materializer.records import TARGETS, VIEWS
 from materializer.records.heartbeats import members
 from materializer.views.definition import name_of_id
@@ -35,6 +37,8 @@ class Installation:
     """Former targets that an application has written through its storage. They stay as they are."""
     collections: Sequence[str]
     """The bookkeeping."""
+    fields: Sequence[Record]
+    """What views keep by `into`. Those of a removed view are the application's again, and are not here."""
 
     def __bool__(self) -> bool:
         return bool(self.targets or self.collections)
@@ -58,18 +62,21 @@ async def survey(db: Database) -> Installation:
     others = set(await bookkeeping(db, COLLECTIONS).distinct("_id")).difference(targets)
     shared = [] if others or not written else [LOGS, COLLECTIONS, CONSUMERS]
     own = {name for name in existing if name.startswith(_OWN_PREFIX)}
+    declared = await find(bookkeeping(db, VIEWS), {}, projection=["_id", "into"])
+    keeping = [name_of_id(each["_id"]) for each in declared if each.get("into")]
     return Installation(
-        sorted(
-            name_of_id(each["_id"]) for each in await find(bookkeeping(db, VIEWS), {}, projection=["_id"])
-        ),
+        sorted(name_of_id(each["_id"]) for each in declared),
         {name: await db[name].estimated_document_count() for name in targets if name in existing},
         sorted(written & of_applications),
         sorted(own | existing.intersection([*shared, *map(tombstones_of, targets)])),
+        await read_records(db, {"_id": {"$in": keeping}}),
     )
 
 
 async def uninstall(db: Database, *, purge: bool) -> None:
-    """Remove the bookkeeping. With `purge` the rows go too, and a target that has nothing else."""
+    """Remove the bookkeeping. With `purge` the rows and owned fields go too, and the emptied targets."""
+    for record in (await survey(db)).fields if purge else ():
+        await purge_fields(db, record)
     found = await survey(db)
     await bookkeeping(db, VIEWS).drop()  # a daemon that starts now finds nothing to do
     records = map_reduce(await find(bookkeeping(db, TARGETS), {}), lambda record: record["target"])

@@ -18,7 +18,7 @@ _AT_ONCE = 1000
 
 
 async def purge_fields(db: Database, record: Record) -> None:
-    """Call it once the view is deleted. The record goes last, so an interrupted purge can be run again."""
+    """Call it once no daemon keeps the view. The record goes last, so that it can be run again."""
     owned = record.owned
     taken_over = [
         path
@@ -36,7 +36,7 @@ async def purge_fields(db: Database, record: Record) -> None:
             if not is_refusal(error):
                 raise
             raise ViewError(
-                f"The view is removed, but a document of {owned.collection!r} refuses to lose its fields: "
+                f"The view has ended, but a document of {owned.collection!r} refuses to lose its fields: "
                 f"{message_of(error)}.",
                 "Change the collection's validator or unique index, and purge again.",
                 code="pipeline_failed",

@@ -73,7 +73,12 @@ def _model_lines(name, model):
 
 def _command_lines():
     for name, command in typer.main.get_command(app).commands.items():
-        yield f"$ materializer {name} needs {sum(each.required for each in command.params)} arguments"
+        needed = sum(each.required for each in command.params)
+        taken = sum(each.param_type_name == "argument" for each in command.params)
+        # A call with an argument that has since become optional still works.
+        yield from (
+            f"$ materializer {name} needs {n} arguments" for n in range(needed, max(needed, taken) + 1)
+        )
         for each in command.params:
             flags = [flag for flag in (*each.opts, *each.secondary_opts) if flag.startswith("-")]
             yield from (f"$ materializer {name} takes {flag}={_spelt(each.default)}" for flag in flags)

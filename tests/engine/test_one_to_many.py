@@ -5,10 +5,11 @@ from random import Random
 
 import pytest
 
+from tests.engine.built import built_by_the_server
 from tests.engine.one_to_many_views import one_to_many_view
 from tests.engine.test_cost import GROWTH, costs_at_both_sizes
 from tests.engine.test_generated import CONDITIONS, try_out
-from tests.support.harness import eventually
+from tests.support.harness import eventually, metric
 from tests.support.marks import soak_but
 
 DAY_MS = 24 * 60 * 60 * 1000.0
@@ -82,6 +83,27 @@ async def test_a_joined_document_that_fails_stops_the_view(harness):
     await eventually(lambda: harness.views.failures(copy.view["_id"]))
     await harness.db.reviews.update_one({"_id": 0}, {"$set": {"stars": 4}})
     await eventually(lambda: harness.db[copy.view["_id"]].find_one({"_id": 0, "reviews.stars": 10}))
+
+
+async def test_a_change_that_most_documents_join_builds_the_tables_and_steps_follow(harness):
+    db = harness.db
+    await fill(db, 40)
+    by_land = [
+        {"$lookup": {**AUTHOR, "localField": "author"}},
+        {"$group": {"_id": "$author.land", "n": {"$sum": 1}}},
+    ]
+    copy = await harness.declare(by_land, source="reviews")
+    daemon = await harness.start(max_transaction_rows=10)
+    await harness.check(copy)
+    await db.authors.update_one({"_id": 0}, {"$set": {"land": 7}})
+    await harness.check(copy)
+    assert not metric(daemon, "fallbacks_total")
+    async with built_by_the_server(db) as built:
+        async with db.client.start_session() as session, await session.start_transaction():
+            await db.authors.update_many({}, {"$inc": {"land": 1}}, session=session)
+        pages = await harness.check(copy)
+    assert metric(daemon, "fallbacks_total") == metric(daemon, "fallbacks_total", reason="cheaper") == 1
+    assert built and not any(page.reset for page in pages)
 
 
 def last_days(days):

@@ -44,6 +44,20 @@ async def test_a_job_is_tried_applied_verified_and_purged(cli, harness, db, post
     assert (await cli("remove", "counts", "--purge")).status == 1
 
 
+@pytest.mark.parametrize("is_removed", [False, pytest.param(True, marks=pytest.mark.soak)])
+async def test_uninstall_purges_only_fields_that_a_view_still_keeps(cli, harness, db, posts, is_removed):
+    await harness.start()
+    await harness.views.declare(COUNTS)
+    await settled(harness)
+    await harness.stop()
+    if is_removed:
+        await harness.views.remove("counts")
+    result = await cli("uninstall", "--purge", "--yes")
+    assert result.status == 0 and ("posts: commentCount" in result.out) != is_removed
+    assert await held(db) == ([0, 1, 2, 3] if is_removed else [None] * 4)
+    assert sorted(await db.list_collection_names()) == ["comments", "posts"]
+
+
 @pytest.mark.soak
 async def test_a_purge_leaves_fields_that_the_view_no_longer_owns(harness, db, posts):
     await harness.start()

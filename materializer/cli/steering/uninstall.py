@@ -13,7 +13,9 @@ from materializer.client.uninstalling import Installation
 
 
 def uninstall(
-    purge: Annotated[bool, Option("--purge", help="Also delete the views' rows, frozen ones too.")] = False,
+    purge: Annotated[
+        bool, Option("--purge", help="Also delete rows, frozen ones too, and owned fields.")
+    ] = False,
     yes: Yes = False,
     uri: Uri = None,
     database: DatabaseName = None,
@@ -40,6 +42,9 @@ def _list(found: Installation, *, purge: bool) -> None:
         "These collections are dropped:": found.collections,
         f"These targets {fate}:": [
             f"{name} ({counted(count, 'document')})" for name, count in found.targets.items()
+        ],
+        f"These fields of your documents {'are unset' if purge else 'keep their last values'}:": [
+            f"{record.owned.qualified}: {', '.join(record.owned.fields)}" for record in found.fields
         ],
         "These former targets stay as they are, since an application has written to them:": found.taken_over,
     }
