@@ -225,7 +225,7 @@ class Materializer:
         if isinstance(self._failure, ConfigError):
             raise self._failure
         if self._failure is not None:
-            cause = f"The daemon stopped because one of its tasks failed: {self._failure!r}."
+            cause = f"The daemon stopped because one of its tasks failed: {told(self._failure)}."
             raise MaterializerError(cause, "Start it again, and report this with its log.") from self._failure
 
     def _begin_closing(self) -> "asyncio.Task[None]":

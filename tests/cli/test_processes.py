@@ -65,9 +65,11 @@ async def keep_ticking(self):
     raise RuntimeError("broken on purpose")
 materializer.feed.feed.Feed.keep_ticking = keep_ticking"""
     daemon = spawn("run", "--uri", uri, "--database", db.name, program=patched(dying))
-    assert "broken on purpose" in logged(daemon, "task_died")["exception"]
+    died = logged(daemon, "task_died")
+    assert died["error"] == "RuntimeError" and "in keep_ticking" in died["exception"]
     assert daemon.wait() == 1
-    assert daemon.stderr.readlines()[-1].startswith("Error: The daemon stopped")
+    last = daemon.stderr.readlines()[-1]
+    assert last.startswith("Error: The daemon stopped") and "on purpose" not in last
 
 
 @pytest.mark.soak

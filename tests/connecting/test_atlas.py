@@ -90,7 +90,7 @@ async def test_a_reader_whom_atlas_forbids_to_write_can_wait(harness, proxy, db,
     await serving(harness, TOTALS)
     async with AsyncMongoClient(proxy.uri) as reader:
         with proxy.failing(
-            lambda call: call.name == "update" and call.mentions("wait\0"), **ATLAS
+            lambda call: call.name == "update" and call.mentions("wait/"), **ATLAS
         ) as refused:
             await orders.insert_one({"customer": 0, "amount": 1})
             assert (await Views(reader[db.name]).wait("view", timeout=PATIENCE)).state == "ok"
