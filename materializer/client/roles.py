@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from materializer.records import TARGETS
 from materializer.views.definition import Definition
 from storage.log import COLLECTIONS, LOGS, tombstones_of
 from storage.server.driver import Document
@@ -63,6 +64,8 @@ def of_daemon(database: str, views: Collection[Definition], *, sharded: bool) ->
 def of_reader(database: str, view: Definition) -> list[Privilege]:
     """For queries on the target and for `changes`. A change stream would show the rows of other views too."""
     names = [view.target, tombstones_of(view.target), LOGS, COLLECTIONS]
+    if view.form == "generations":  # its record tells which generation is the current one
+        names = [view.target, TARGETS]
     return [
         Privilege(database, "", ["listCollections"]),
         *(Privilege(database, name, ["find"]) for name in names),

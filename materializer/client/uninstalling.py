@@ -15,15 +15,19 @@ from materializer.into.purging import purge_fields
 from materializer.into.record import Record, read_records
 from materializer.records import TARGETS, VIEWS
 from materializer.records.heartbeats import members
+from materializer.targets.ownership import give_up
 from materializer.views.definition import name_of_id
-from storage.log import COLLECTIONS, CONSUMERS, LOGS, list_indexes, tombstones_of
-from storage.server.driver import Database, Document, bookkeeping, find
+from storage.log import COLLECTIONS, CONSUMERS, LOGS, collection_uuid, list_indexes, tombstones_of
+from storage.server.driver import Database, Document, bookkeeping, find, list_collections
 from storage.server.indexes import drop_index
 from storage.values.form import GENERATION, NO_ID
 
 _OWN_PREFIX = "materializer."
 _NUMBERS = ("_key", "_seq", "_ord", GENERATION)
-_OF_A_ROW = {"_key": {"$exists": True}}
+_OF_A_ROW: Document = {
+    "_key": {"$exists": True},
+    "$or": [{"_seq": {"$exists": True}}, {GENERATION: {"$exists": True}}],
+}
 
 
 @dataclass(frozen=True)
@@ -53,10 +57,17 @@ async def survey(db: Database) -> Installation:
             code="refused",
         )
     existing, logs = set(await db.list_collection_names()), bookkeeping(db, LOGS)
-    records = await find(bookkeeping(db, TARGETS), {}, projection=["target", "form"])
+    records = await find(
+        bookkeeping(db, TARGETS), {}, projection=["target", "form", "partition", "partition_field"]
+    )
     written = {record["target"] for record in records}
-    # A view in generations has a log only to keep applications out.
-    reserved = [f"{record['_id']}/head" for record in records if record["form"] == "generations"]
+    # A view in generations has a log only to keep applications out, so any row of that log is theirs.
+    reserved = [
+        f"{record['_id']}/head"
+        for record in records
+        if record["form"] == "generations"
+        and not await bookkeeping(db, record["target"]).find_one(form_of(record).rows(), {"_id": 1})
+    ]
     of_applications = set(await logs.distinct("collection", {"derived": False, "_id": {"$nin": reserved}}))
     targets = sorted(written - of_applications)
     others = set(await bookkeeping(db, COLLECTIONS).distinct("_id")).difference(targets)
@@ -66,7 +77,11 @@ async def survey(db: Database) -> Installation:
     keeping = [name_of_id(each["_id"]) for each in declared if each.get("into")]
     return Installation(
         sorted(name_of_id(each["_id"]) for each in declared),
-        {name: await db[name].estimated_document_count() for name in targets if name in existing},
+        {
+            name: await db[name].estimated_document_count()
+            for name in targets
+            if name in existing and await _has_been_a_target(db, name)
+        },
         sorted(written & of_applications),
         sorted(own | existing.intersection([*shared, *map(tombstones_of, targets)])),
         await read_records(db, {"_id": {"$in": keeping}}),
@@ -74,15 +89,21 @@ async def survey(db: Database) -> Installation:
 
 
 async def uninstall(db: Database, *, purge: bool) -> None:
-    """Remove the bookkeeping. With `purge` the rows and owned fields go too, and the emptied targets."""
+    """Remove the bookkeeping. With `purge` the rows and owned fields go too, and targets that views made."""
     for record in (await survey(db)).fields if purge else ():
         await purge_fields(db, record)
     found = await survey(db)
     await bookkeeping(db, VIEWS).drop()  # a daemon that starts now finds nothing to do
     records = map_reduce(await find(bookkeeping(db, TARGETS), {}), lambda record: record["target"])
+    for owner in {record["owner"] for target in found.taken_over for record in records[target]} - {None}:
+        await give_up(db, owner)
     for target in sorted(records.keys() - set(found.taken_over)):
+        is_own = any(record.get("own_uuid") for record in records[target]) and await _is_known(db, target)
         await _forget_logs(db, target)  # readers must not get an `as_of` for what is left
-        await (_purge(db, target) if purge else _keep_rows(db, target, records[target]))
+        if target in found.targets and purge:
+            await _purge(db, target, was_made_by_a_view=is_own)
+        elif target in found.targets:
+            await _keep_rows(db, target, records[target])
     for name in sorted(found.collections, key=lambda name: name == TARGETS):
         await bookkeeping(db, name).drop()
 
@@ -96,24 +117,46 @@ async def _forget_logs(db: Database, target: str) -> None:
     await bookkeeping(db, COLLECTIONS).delete_one({"_id": target})
 
 
-async def _purge(db: Database, target: str) -> None:
+async def _has_been_a_target(db: Database, target: str) -> bool:
+    """False if the collection was dropped, and the application has since made its own of that name."""
+    return await _is_known(db, target) or bool(await bookkeeping(db, target).find_one(_OF_A_ROW, {"_id": 1}))
+
+
+async def _is_known(db: Database, target: str) -> bool:
+    """Whether this very collection is one that a view has opened."""
+    uuid = collection_uuid((await list_collections(db, [target])).get(target))
+    of_records = {"target": target, "$or": [{"uuid": uuid}, {"own_uuid": uuid}]}
+    return uuid is not None and bool(
+        await bookkeeping(db, TARGETS).find_one(of_records, {"_id": 1})
+        or await bookkeeping(db, LOGS).find_one({"collection": target, "uuids.0": uuid}, {"_id": 1})
+    )
+
+
+async def _purge(db: Database, target: str, *, was_made_by_a_view: bool) -> None:
     rows = bookkeeping(db, target)
-    if await rows.find_one({"$nor": [_OF_A_ROW]}, {"_id": 1}) is None:
+    if was_made_by_a_view and await rows.find_one({"$nor": [_OF_A_ROW]}, {"_id": 1}) is None:
         await rows.drop()
-    else:
-        await rows.delete_many(_OF_A_ROW)
+        return
+    if not await _is_sharded(db, target):
         await _drop_own_indexes(db, target)
+    await rows.delete_many(_OF_A_ROW)
 
 
 async def _keep_rows(db: Database, target: str, records: Sequence[Document]) -> None:
     """`_kid`, `_kpf` and `_json` stay wherever they hold a value of the row itself."""
-    rows = bookkeeping(db, target)
-    for record in (each for each in records if each["form"] == "generations"):
-        others = {"$exists": True, "$ne": rows_filter(record)[GENERATION]}
-        await rows.delete_many({**form_of(record).scope, GENERATION: others})
-    await _drop_own_indexes(db, target)
+    rows, is_sharded = bookkeeping(db, target), await _is_sharded(db, target)
+    if current := [rows_filter(record) for record in records if record["form"] == "generations"]:
+        await rows.delete_many({**_OF_A_ROW, GENERATION: {"$exists": True}, "$nor": current})
+    if not is_sharded:
+        await _drop_own_indexes(db, target)
     await rows.update_many({"_kid": NO_ID}, {"$unset": {"_kid": ""}})
-    await rows.update_many(_OF_A_ROW, {"$unset": dict.fromkeys(_NUMBERS, "")})
+    unwanted = [name for name in _NUMBERS if not (is_sharded and name == "_key")]
+    await rows.update_many(_OF_A_ROW, {"$unset": dict.fromkeys(unwanted, "")})
+
+
+async def _is_sharded(db: Database, target: str) -> bool:
+    """Then `_key` may be its shard key, and any of the daemon's indexes may be the one that this needs."""
+    return bool((await db.command("collStats", target)).get("sharded"))
 
 
 async def _drop_own_indexes(db: Database, target: str) -> None:

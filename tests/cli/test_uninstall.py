@@ -65,6 +65,54 @@ async def test_a_purge_spares_what_the_application_wrote(cli, harness, db, insta
     assert await db["storage.logs"].distinct("collection") == ["removed", "settings"]
 
 
+@pytest.mark.first_case
+@pytest.mark.parametrize("options", [["--purge"], []], ids=str)
+async def test_collections_that_the_application_made_stay(cli, harness, db, orders, options):
+    await db.create_collection("checked", validator={"most": {"$exists": True}})
+    await harness.start()
+    for name, form in (("checked", "versioned"), ("reused", "generations"), ("emptied", "versioned")):
+        await harness.declare(TOTALS, name, form=form)
+        await harness.views.wait(name, timeout=PATIENCE)
+    await harness.stop()
+    theirs = {"_id": 1, "_key": "from another database"}
+    for name in ("reused", "emptied"):
+        await harness.views.remove(name)
+        await db[name].drop()
+        await db[name].create_index("_key")
+    await db.reused.insert_one(theirs)
+    result = await cli("uninstall", "--yes", *options)
+    assert result.status == 0 and "reused (" not in result.out
+    assert sorted(await db.list_collection_names()) == ["checked", "emptied", "orders", "reused"]
+    assert "validator" in await db.checked.options()
+    assert bool(await db.checked.find_one()) == (not options)
+    assert await db.reused.find().to_list() == [theirs] and "_key_1" in await db.reused.index_information()
+
+
+@pytest.mark.soak
+async def test_a_partition_beside_an_application_s_own_is_left_to_it(cli, harness, db, orders):
+    await DocumentStorage(db, "shared", partition="own").set("theme", {"dark": True})
+    await harness.start()
+    await harness.declare([], "shared", partition="view")
+    await harness.views.wait("shared", timeout=PATIENCE)
+    await harness.stop()
+    assert (await cli("uninstall", "--yes")).status == 0
+    await DocumentStorage(db, "shared", partition="view").set("theme", {"dark": False})
+    assert await db.shared.count_documents({}) == 2
+
+
+@pytest.mark.soak
+async def test_a_storage_in_the_place_of_removed_generations_stays_whole(cli, harness, db, orders):
+    await harness.start()
+    await harness.declare(TOTALS, form="generations")
+    await harness.views.wait("view", timeout=PATIENCE)
+    await harness.stop()
+    await harness.views.remove("view")
+    await db.view.drop()
+    await DocumentStorage(db, "view").set("theme", {"dark": True})
+    assert (await cli("uninstall", "--purge", "--yes")).status == 0
+    assert await DocumentStorage(db, "view").get("theme") == {"dark": True}
+
+
 async def test_all_stands_for_every_view_that_is_not_paused(cli, harness, db, orders):
     for command in ("wait", "verify"):
         assert "has no views" in (await cli(command, "--all")).err

@@ -1,10 +1,13 @@
 """Copies of a deleted person's data go by themselves, and the log never had any."""
 
+import asyncio
 from datetime import UTC, datetime, timedelta
 
 import pytest
 import structlog.testing
 
+from materializer.clock import Clock
+from materializer.errors import MaterializerError
 from tests.graphs.reading import caught_up, of_tenant
 from tests.support.harness import PATIENCE, eventually
 
@@ -88,3 +91,20 @@ async def test_the_log_quotes_no_value_though_the_status_does(harness, db, field
         await harness.stop()
     assert SECRET in str(told) and SECRET not in str(logs)
     assert any(entry["log_level"] in ("warning", "error") for entry in logs)
+
+
+async def test_the_error_that_ends_a_daemon_quotes_no_value(harness):
+    class Breaking(Clock):
+        is_broken = False
+
+        def now(self):
+            if self.is_broken:
+                raise KeyError(SECRET)
+            return super().now()
+
+    daemon = await harness.start(clock=(clock := Breaking()), lease=0.2)
+    harness.daemons.remove(daemon)
+    clock.is_broken = True
+    with pytest.raises(MaterializerError, match="KeyError") as raised:
+        await asyncio.wait_for(daemon.wait_closed(), PATIENCE)
+    assert SECRET not in str(raised.value)

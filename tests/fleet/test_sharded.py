@@ -6,6 +6,7 @@ from random import Random
 import pytest
 from bson import Int64, MaxKey
 
+from materializer.client.uninstalling import uninstall
 from materializer.records import TABLES
 from tests.engine import test_server_builds as builds
 from tests.faults.observe import until_retrying
@@ -332,3 +333,17 @@ async def test_a_screen_agrees_and_a_wait_covers_a_transaction_across_shards(har
                 await stream.next()
             for name, copy in copies.items():
                 assert_same_rows(stream.rows[name].values(), await aggregate(db, copy.view))
+
+
+@pytest.mark.soak
+async def test_uninstall_leaves_a_sharded_target_its_shard_key(harness, db):
+    await db.orders.insert_many({"_id": n} for n in range(5))
+    await harness.start()
+    await harness.check(await harness.declare([]))
+    await harness.stop()
+    await db.view.create_index([("_key", "hashed")])
+    await db.client.admin.command("shardCollection", f"{db.name}.view", key={"_key": "hashed"})
+    await uninstall(db, purge=False)
+    assert sorted(await db.list_collection_names()) == ["orders", "view"]
+    assert [sorted(row) async for row in db.view.find()] == [["_id", "_key"]] * 5
+    assert "_key_hashed" in await db.view.index_information()

@@ -9,7 +9,7 @@ import pytest
 from pymongo import AsyncMongoClient
 from pymongo.errors import OperationFailure
 
-from materializer import Settings, ViewError, Views
+from materializer import Settings, ViewError, Views, ViewStorage
 from materializer.cli.inspecting.checkup import examine
 from materializer.local import ReplicaSet
 from materializer.views.definition import Definition
@@ -215,6 +215,19 @@ async def test_a_reader_s_role_opens_one_view_and_no_other(harness, uri, db, sho
         for refused in (client[db.name].other.find_one, client[db.name]["storage.logs"].watch):
             with pytest.raises(OperationFailure, match="not authorized"):
                 await refused()
+
+
+@pytest.mark.soak
+async def test_a_reader_s_role_finds_the_current_generation(harness, uri, db, shop):
+    await harness.start()
+    await harness.declare(TOTALS, source_database=shop.name, form="generations")
+    await harness.views.wait("view", timeout=PATIENCE)
+    async with AsyncMongoClient(
+        await login_with(uri, db, (await findings_for(uri, db))["reader role"])
+    ) as client:
+        own = client[db.name]
+        assert await own.view.count_documents(await Views(own).filter("view")) == 400
+        assert len(await ViewStorage(own, "view").find()) == 400
 
 
 @pytest.mark.soak

@@ -14,6 +14,7 @@ from pymongo.errors import PyMongoError
 
 from materializer.clock import Clock
 from materializer.errors import MaterializerError
+from materializer.logs import crash
 from materializer.tasks import cancel, first_of
 from materializer.web.access.tokens import User
 from materializer.web.feeds.follower import Follower, Subscription
@@ -93,7 +94,7 @@ class Followers:
     def _ended(self, views: str, task: "asyncio.Task[None]") -> None:
         self._clients.pop(task).queue.put_nowait(None)
         if not task.cancelled() and (error := task.exception()):
-            log.error("follower_crashed", view=views, exc_info=error)
+            log.error("follower_crashed", view=views, **crash(error))
 
 
 class _Client:
