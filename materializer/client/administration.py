@@ -13,7 +13,7 @@ from materializer.client.view_storage import form_of
 from materializer.errors import ViewError
 from materializer.into.purging import purge_fields
 from materializer.into.record import read_record
-from materializer.records import SETS, TARGETS, VIEWS
+from materializer.records import ERASED, SETS, TARGETS, VIEWS
 from materializer.targets.freeze_record import forget_rules
 from materializer.targets.ownership import give_up
 from materializer.views.definition import Declared
@@ -95,6 +95,7 @@ async def _purge_rows(db: Database, name: str, record: Document) -> None:
         if not await resolved(bookkeeping(db, TARGETS).find_one({"_id": record["_id"], "owner": None})):
             return  # another view has taken the rows over
         await forget_rules(db, record)
+        await resolved(bookkeeping(db, ERASED).delete_many({"target": record["_id"]}))
         await _withdraw_as_of(_log(db, record))
         for log in await _logs(db, record, {"derived": True}):
             await _withdraw_as_of(log)

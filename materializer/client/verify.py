@@ -26,6 +26,8 @@ from materializer.pipeline.stages import Pipeline, all_stages, name_of
 from materializer.plan import Plan
 from materializer.targets.freeze_record import floors_under
 from materializer.targets.freezing import Horizon
+from materializer.targets.history.erased import Erased
+from materializer.targets.history.record import History
 from materializer.targets.naming import Naming, partition_in, prefix_of, value_in
 from materializer.views.definition import Definition
 from materializer.views.failure import Failure
@@ -171,9 +173,12 @@ async def compare(
     is_first_build = not (has_rows or (record or {}).get("owner"))
     takes_all = (is_first_build and not frozen) or not can_freeze
     reference = Reference(view, await Catalog(db).facts_for(view), plan, as_of, skipped, overlay)
+    erased = None
+    if selection and record and (fields := History.of(record).erased_by):
+        erased = await Erased.read(db, record["_id"], fields)
 
     def matched(reference: Reference) -> Awaitable[tuple[int, list[Encoded], Counter[bytes]]]:
-        rows = _expected(sources, reference, chosen)
+        rows = _expected(sources, reference, chosen, erased)
         return _matched(
             (row async for row in rows if takes_all or is_compared(row, is_stored=False)),
             stored_digests,
@@ -294,11 +299,13 @@ def _without_numbers(value: Any) -> Any:
     return 0 if isinstance(value, int | float | Decimal128) else value
 
 
-async def _expected(sources: Sources, reference: Reference, chosen: Partitions) -> AsyncIterator[Encoded]:
+async def _expected(
+    sources: Sources, reference: Reference, chosen: Partitions, erased: Erased | None
+) -> AsyncIterator[Encoded]:
     """The rows of a fresh run, as a view stores them: with `_id` first, and no storage's bookkeeping."""
     view, plan = reference.view, reference.plan
     refused = {_prefix(f.partition) + plain_key(f.key) for _, f in reference.skipped if f.kind == "row"}
-    keeps_id = plan.identity.kind == "former" and (bool(refused) or reference.breaks_ties)
+    keeps_id = plan.identity.kind == "former" and (bool(refused or erased) or reference.breaks_ties)
     dropped = {name.encode() for name in (*plan.identity.bookkeeping, *["_id"] * keeps_id)}
     options = {
         name: value for name, value in (("collation", plan.collation), ("let", reference.variables)) if value
@@ -310,8 +317,10 @@ async def _expected(sources: Sources, reference: Reference, chosen: Partitions) 
     for prefix in (prefix for prefix in prefixes if not prefix or chosen.has(prefix)):
         pipeline = reference.pipeline(partition_in(prefix) if prefix else view.partition, keeps_id=keeps_id)
         async for row in sources.read(plan.source, pipeline, **options):
-            if refused and prefix + naming.occurrence(row, 1).key in refused:
-                continue
+            if refused or erased:
+                key, _, value = naming.occurrence(row, 1)
+                if prefix + key in refused or (erased and erased.has(prefix, key, value)):
+                    continue
             if dropped or not raw.has_id_first(row):
                 row = raw.id_first(
                     raw.joined(field for field in raw.elements(row) if field[0] not in dropped)

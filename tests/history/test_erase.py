@@ -7,9 +7,9 @@ import structlog.testing
 from pymongo import MongoClient
 
 from materializer import Erasure, ViewError, sync
-from materializer.records import ERASURES
+from materializer.records import ERASED, ERASURES
 from storage import DocumentStorage
-from tests.history.usage import applied, column, daily, day, dying_after, stored, with_history
+from tests.history.usage import applied, column, daily, day, dying_after, stock, stored, with_history
 from tests.support.harness import PATIENCE
 
 ANN = "{'_id.user': 'ann'}"
@@ -98,3 +98,25 @@ async def test_erase_says_why_it_cannot_and_leaves_no_filter_behind(harness):
     assert not await db[ERASURES].find_one()
     await harness.start()
     assert await views.erase("daily", ANN, timeout=PATIENCE) == Erasure(2, 1)
+
+
+@pytest.mark.first_case
+@pytest.mark.parametrize(
+    ("options", "stages"),
+    [({"partition_by": "org"}, [{"$set": {"day": "$_id.day"}}, {"$unset": "_id"}]), ({}, [])],
+    ids=["former _id", "own _id"],
+)
+async def test_a_thaw_does_not_count_erased_rows_and_a_purge_forgets_them(harness, cli, options, stages):
+    db, view = harness.db, daily(freeze={"field": "day"} if stages else None, **options)
+    await stock(db)
+    await harness.start()
+    await applied(harness, {**view, "pipeline": [*view["pipeline"], *stages]})
+    await harness.views.erase("daily", {"org": "ann"} if options else ANN, timeout=PATIENCE)
+    await db.events.insert_one({"at": day(6), "user": "bob", "qty": 10, "org": "bob"})
+    assert (
+        "daily: a thaw would change 0 rows, add 1 and remove 0."
+        in (await cli("refresh", "daily", "--thaw")).lines
+    )
+    assert await db.daily.count_documents({}) == 6
+    await harness.views.remove("daily", purge=True)
+    assert not await db[ERASED].find_one()

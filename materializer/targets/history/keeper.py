@@ -66,6 +66,5 @@ class HistoryKeeper:
         if horizon.fields:
             await carry_out_erasures(writer, rows, horizon)
         if fields := writer.history.erased_by:
-            marks = bookkeeping(edit.db, ERASED).find({"target": edit.placement.id}, {"_id": 1})
-            target.is_erased = Erased(edit.placement.id, fields, {each["_id"] async for each in marks}).has
+            target.is_erased = (await Erased.read(edit.db, edit.placement.id, fields)).has
         return writer.has_written
