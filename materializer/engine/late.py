@@ -133,7 +133,7 @@ class LateSearch:
 
     def _probes_for(self, *, filters: bool) -> dict[str, list[Pipeline]]:
         plan, fields = self._plan, [*self._horizon.fields, *[PARTITION] * bool(self._plan.partitioning)]
-        found = probes(plan.source, plan.as_written, fields, filters=filters)
+        found = probes(plan.source, plan.as_written, fields, plan.dated_by, filters=filters)
         return dict(map_reduce(found, lambda each: each[0], lambda each: each[1]))
 
     async def _among(self, collection: str, ids: Collection[Wrapped]) -> None:

@@ -9,10 +9,12 @@ also joins the key of each `$group`, so that no two documents meet.
 """
 
 from collections.abc import Collection, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from materializer.operators.group.keys import group_value
+from materializer.pipeline.analysis.equality import equality_of, leading_matches
 from materializer.pipeline.analysis.fields import fields_needed
+from materializer.pipeline.analysis.origin import origin
 from materializer.pipeline.effects import passing, top_of
 from materializer.pipeline.expressions import is_exclusion, is_object
 from materializer.pipeline.stages import (
@@ -28,37 +30,106 @@ from materializer.pipeline.stages import (
     parts,
     subpipeline,
 )
-from materializer.pipeline.tags import TAG, alone, carrying, untagged
+from materializer.pipeline.tags import TAG, alone, carrying, untagged, with_tag
 from materializer.plan import rewrites
 
 Needs = Collection[str] | None
 """Top-level fields, or None for all."""
 
+_JOINED, _FOUND, _VARIABLE = f"{TAG}.joined", f"{TAG}_found", "materializer_joined"
+
+
+class _Way(NamedTuple):
+    """How the documents of one collection come to rows."""
+
+    collection: str
+    tagging: Pipeline
+    stages: Pipeline
+    judged_alone: int
+    """How many of the stages do to a document the same with or without the others of its collection."""
+
 
 def probes(
-    source: str, pipeline: Pipeline, fields: Sequence[str], *, filters: bool = True
+    source: str,
+    pipeline: Pipeline,
+    fields: Sequence[str],
+    dated_by: Collection[str] = (),
+    *,
+    filters: bool = True,
 ) -> Iterator[tuple[str, Pipeline]]:
     """A probe for each way by which a collection's documents enter the pipeline. It gives only these fields.
 
     Without `filters`, it also gives the dates of documents that a `$match` leaves out.
     """
-    for collection, stages in _ways(source, rewrites.spell_out_groups(rewrites.name_current(pipeline))):
-        needs: Needs = set(map(top_of, fields))
-        kept: list[Stage] = [_only(needs)]
-        merged_from = next((place for place, each in enumerate(stages) if kind_of(each).merges), len(stages))
-        for place, stage in reversed(list(enumerate(stages))):
-            # After a `$group`, what a filter does to a row depends on the row's other documents.
-            if (needed := _needed_part(stage, needs, may_drop=filters and place < merged_from)) is not None:
-                kept[:0] = _for_each_document(needed)
-                needs = fields_needed([needed, *([] if needs is None else [_only(needs)])])
-        yield collection, [{"$set": {TAG: {"k": "$_id"}}}, *kept]
+    for collection, stages in _entries(source, rewrites.spell_out_groups(rewrites.name_current(pipeline))):
+        own = _Way(collection, [{"$set": {TAG: {"k": "$_id"}}}], stages, _before_merging(stages))
+        for way in (own, *_joined_ways(collection, _without_unions(stages), dated_by)):
+            needs: Needs = set(map(top_of, fields))
+            kept: list[Stage] = [_only(needs), *[{"$unset": _JOINED}] * (way is not own)]
+            for place, stage in reversed(list(enumerate(way.stages))):
+                needed = _needed_part(stage, needs, may_drop=filters and place < way.judged_alone)
+                if needed is not None:
+                    kept[:0] = _for_each_document(needed)
+                    needs = fields_needed([needed, *([] if needs is None else [_only(needs)])])
+            yield way.collection, [*way.tagging, *kept]
 
 
-def _ways(source: str, pipeline: Pipeline) -> Iterator[tuple[str, Pipeline]]:
+def _entries(source: str, pipeline: Pipeline) -> Iterator[tuple[str, Pipeline]]:
+    """The source and the collection of each union, with the stages that their documents go through."""
     yield source, pipeline
     for place, stage in enumerate(pipeline):
         if name_of(stage) == "$unionWith" and (collection := collection_of(stage)):
-            yield from _ways(collection, [*subpipeline(stage), *_without_unions(pipeline[place + 1 :])])
+            yield from _entries(collection, [*subpipeline(stage), *_without_unions(pipeline[place + 1 :])])
+
+
+def _before_merging(stages: Pipeline) -> int:
+    """After a `$group`, what a filter does to a row depends on the row's other documents."""
+    return next((place for place, each in enumerate(stages) if kind_of(each).merges), len(stages))
+
+
+def _joined_ways(source: str, stages: Pipeline, dated_by: Collection[str]) -> Iterator[_Way]:
+    """The ways of joined documents that belong to a source document by its `_id`, or that give the date.
+
+    Each finds the source documents that join it, and those go through the stages as if they joined no other.
+    What documents merely refer to, such as a price, has no way: frozen rows are meant to keep the old one.
+    """
+    for place, stage in enumerate(stages):
+        collection, equality = collection_of(stage), equality_of(stage)
+        if name_of(stage) != "$lookup" or collection is None or equality is None:
+            continue
+        local, foreign = origin(stages[:place], equality.local.path or ()), equality.foreign.path
+        if local is None or foreign is None or any(map(must_be_first, subpipeline(stage))):
+            continue
+        if local.path != ("_id",) and (collection not in dated_by or foreign == ("_id",)):
+            continue
+        sides = {"localField": ".".join(["tag.joined", *foreign]), "foreignField": ".".join(local.path)}
+        tagging: Pipeline = [
+            {"$replaceWith": {"tag": {"k": "$_id", "joined": "$$ROOT"}}},
+            {"$lookup": {"from": source, **sides, "as": "source"}},
+            {"$unwind": "$source"},
+            with_tag("$source", "$tag"),
+        ]
+        inner, later = subpipeline(stage), stages[place + 1 :]
+        joining = [
+            *stages[:place],
+            _joining_one(stage, leading_matches(inner), _FOUND),
+            {"$match": {_FOUND: {"$ne": []}}},
+            _joining_one(stage, inner, stage["$lookup"]["as"]),
+        ]
+        unwinds = (
+            {"$unwind": f"${stage['$lookup']['as']}"},
+            {"$unwind": {"path": f"${stage['$lookup']['as']}"}},
+        )
+        is_apart = bool(later) and later[0] in unwinds and all(kind_of(each).is_row_local for each in inner)
+        yield _Way(collection, tagging, [*joining, *later], len(joining) + is_apart * _before_merging(later))
+
+
+def _joining_one(lookup: Stage, stages: Pipeline, field: str) -> Stage:
+    """A `$lookup` with these stages, in a collection that has only the document in the tag."""
+    variables = {**lookup["$lookup"].get("let", {}), _VARIABLE: f"${_JOINED}"}
+    return {
+        "$lookup": {"let": variables, "pipeline": [{"$documents": [f"$${_VARIABLE}"]}, *stages], "as": field}
+    }
 
 
 def _without_unions(pipeline: Pipeline) -> Pipeline:

@@ -7,6 +7,7 @@ Dating(period=86400.0, zone='+09:00', lead=0, calendar='+09:00')
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import reduce
 from typing import Any
 
 from materializer.errors import ViewError
@@ -18,11 +19,14 @@ from materializer.pipeline.stages import (
     Path,
     Pipeline,
     Stage,
+    collection_of,
     kind_of,
+    name_of,
     new_root,
     parts,
     path_of,
     subpipeline,
+    united,
     unwound_path,
 )
 from materializer.plan import periods
@@ -80,6 +84,20 @@ def dating_of(pipeline: Pipeline, field: str) -> Dating:
         else f"Name a field that is a date, {_EXAMPLE}, or a text such as 2025-01 or 2025-01-31.",
         code="refused",
     )
+
+
+def dating_collections(source: str, pipeline: Pipeline, field: str) -> set[str]:
+    """The collections whose documents give rows their date: the source, its unions, and perhaps a join's."""
+    found, joined = united(source, pipeline), Stored(("$lookup",))
+    for place, stage in enumerate(pipeline):
+        if name_of(stage) == "$lookup" and (collection := collection_of(stage)):
+            row = with_field(_row_of(pipeline[:place]), path_of(stage["$lookup"]["as"]), joined)
+            date = at(
+                reduce(lambda row, later: _after(later, row), pipeline[place + 1 :], row), path_of(field)
+            )
+            read = time_of(date.time if isinstance(date, Text) else date).of
+            found.update([collection] * (isinstance(read, Stored) and read.path[:1] == joined.path))
+    return found
 
 
 def _fault(shape: Shape) -> str:

@@ -10,11 +10,11 @@ from materializer.plan.dating import Dating
 from materializer.views.definition import Definition
 
 
-def shortest_life(source: Facts, inputs: Iterable[Facts], dating: Dating | None) -> float | None:
+def shortest_life(dated_by: Iterable[Facts], inputs: Iterable[Facts], dating: Dating | None) -> float | None:
     """Give how long documents outlast their row's date, or None with no TTL index or one by expiry date."""
-    if source.expires_after is None:
+    if all(each.expires_after is None for each in dated_by):
         return None
-    life = min(each.expires_after for each in inputs if each.expires_after is not None)
+    life = min((each.expires_after for each in inputs if each.expires_after is not None), default=0)
     return max(life - (dating.lead if dating else 0), 1) if life else None
 
 

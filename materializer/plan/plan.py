@@ -105,6 +105,8 @@ class Plan:
     """The fewest seconds after a row's date at which a TTL index removes one of its documents, if known."""
     dating: Dating | None
     """What the date in `freeze.field` stands for. None with no `freeze`."""
+    dated_by: frozenset[str]
+    """The collections whose documents give the rows that date."""
     leaves_out_frozen: bool
     """Whether the documents that only frozen rows need are filtered out before a `$group`."""
     partitioning: Partitioning | None

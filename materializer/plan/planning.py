@@ -22,6 +22,7 @@ from materializer.pipeline.partitions import Partitioning
 from materializer.pipeline.stages import Pipeline, collections_in, united
 from materializer.plan import rewrites
 from materializer.plan.databases import refuse_ambiguous, refuse_spanning
+from materializer.plan.dating import dating_collections
 from materializer.plan.expiry import expiry_warnings, shortest_life
 from materializer.plan.freeze_rule import checked_dating
 from materializer.plan.lowering import Lowering
@@ -50,7 +51,12 @@ def make_plan(
     form = Form(view.partition, view.partition_field or setting.partition_field)
     scope = form.scope_under_collation if collated else form.scope
     source, as_written, unconfined, bookkeeping = written(view, facts, scope)
-    dating = checked_dating(view, as_written, {name: facts[name] for name in united(source, as_written)})
+    dated_by = (
+        dating_collections(source, as_written, view.freeze.field)
+        if view.freeze
+        else united(source, as_written)
+    )
+    dating = checked_dating(view, as_written, {name: facts[name] for name in dated_by})
     spelled = rewrites.spell_out_groups(rewrites.name_current(as_written))
     identity, pipeline = identify(spelled, view.key_fields, fallbacks.by_content)
     pipeline = [*pipeline, *([{"$unset": view.stamp}] if view.stamp else [])]
@@ -140,8 +146,11 @@ def make_plan(
         has_no_events=any(obstacle.has_no_events for obstacle in eventless),
         advice=tuple(dict.fromkeys(each.advice for each in lowering.obstacles if each.advice)),
         warnings=tuple(expiry_warnings(view, source, facts[source], pipeline)),
-        shortest_life=shortest_life(facts[source], (facts[name] for name in fields), dating),
+        shortest_life=shortest_life(
+            (facts[name] for name in dated_by), (facts[name] for name in fields), dating
+        ),
         dating=dating,
+        dated_by=frozenset(dated_by),
         leaves_out_frozen=leaves_out_frozen,
         failures=FAILURES if view.on_error == "skip" or partitioning else None,
         partitioning=partitioning,

@@ -171,6 +171,63 @@ async def test_every_shape_of_pipeline_tells_of_a_late_document(harness, cli):
         await assert_right(harness, view)
 
 
+def joining(local, foreign, collection="events", **more):
+    return {"$lookup": {"from": collection, "localField": local, "foreignField": foreign, "as": "e", **more}}
+
+
+OWN = {"$match": {"$expr": {"$eq": ["$user", "$$id"]}}}
+BY_LET = {"$lookup": {"from": "events", "let": {"id": "$_id"}, "pipeline": [OWN, BILLED], "as": "e"}}
+EACH_EVENT = [{"$unwind": "$e"}, {"$replaceWith": "$e"}, BILLED, DAILY]
+SIZE = {"$group": {"_id": {"day": DAY}, "n": {"$sum": {"$size": "$e"}}}}
+JOINED = {
+    "by_id": {"pipeline": [joining("_id", "user"), *EACH_EVENT]},
+    "by_name": {"pipeline": [joining("name", "user"), *EACH_EVENT]},
+    "by_let": {"pipeline": [BY_LET, *EACH_EVENT]},
+    "parts": {
+        "pipeline": [joining("_id", "user", pipeline=[BILLED]), {"$match": {"e.1": {"$exists": True}}}, SIZE]
+    },
+    "tenants": {"pipeline": [BY_LET, *EACH_EVENT], "partition_by": "org"},
+    "tenant": {"pipeline": [joining("_id", "user"), *EACH_EVENT], "partition": "a", "partition_field": "org"},
+}
+
+
+@pytest.mark.first_case
+@pytest.mark.parametrize("names", [["by_id", "parts"], ["by_name", "by_let", "tenants", "tenant"]], ids=str)
+async def test_a_joined_document_is_late_if_it_belongs_to_a_source_document_or_gives_the_date(
+    harness, cli, names
+):
+    db = harness.db
+    await db.users.insert_one({"_id": "ann", "name": "ann", "org": "a", "at": event(5)["at"]})
+    await db.events.insert_many(event(age, org="a") for age in (5, 6))
+    views = [{**VIEW, "_id": name, "source": "users", **JOINED[name]} for name in names]
+    await harness.start()
+    await declared(harness, *views)
+    await db.events.insert_many([event(5, org="a", user="nobody"), event(5, org="a", status="free")])
+    await db.events.insert_one(event(5, org="a", _id="late"))
+    for name in names:
+        assert await late(harness, name) == 1, name
+        assert [(each.collection, each.key) for each in await harness.views.failures(name)] == [
+            ("events", "late")
+        ]
+    await take_in(harness, cli, names[0])
+    assert await late(harness, names[0]) == 0
+    await assert_right(harness, views[0])
+
+
+@pytest.mark.soak
+async def test_a_change_to_what_documents_refer_to_is_not_late(harness):
+    db = harness.db
+    await db.prices.insert_one({"user": "ann", "plan": "small"})
+    await db.events.insert_one(event(5))
+    by_plan = {"$group": {"_id": {"day": DAY, "plan": "$e.plan"}, "qty": {"$sum": "$qty"}}}
+    await harness.start()
+    await declared(
+        harness, {**VIEW, "pipeline": [joining("user", "user", "prices"), {"$unwind": "$e"}, by_plan]}
+    )
+    await db.prices.update_one({}, {"$set": {"plan": "large"}})
+    assert await late(harness) == 0
+
+
 async def test_a_tenant_s_command_thaws_that_tenant_alone(harness, cli):
     db, odd = harness.db, "it's 7"
     view = {**VIEW, "partition_by": "user"}

@@ -126,6 +126,34 @@ def test_the_time_that_a_refusal_gives_is_accepted(definition, life):
     planned({**definition, "freeze": {**definition["freeze"], "after": after}}, life)
 
 
+JOIN = {"$lookup": {"from": "events", "localField": "_id", "foreignField": "user", "as": "e"}}
+
+
+def planned_for_users(*pipeline, after):
+    facts = {"users": Facts("collection"), "events": Facts("collection", expires_after=7 * DAY)}
+    return make_plan(
+        Definition.parse({**view(*pipeline, after=after), "source": "users"}), facts, Setting("p")
+    )
+
+
+@pytest.mark.parametrize(
+    "pipeline",
+    [
+        [{"$unionWith": "events"}, by(trunc("day"))],
+        [JOIN, {"$unwind": "$e"}, by(trunc("day", "$e.at"))],
+        [JOIN, {"$unwind": "$e"}, {"$replaceWith": "$e"}, by(text("%Y-%m-%d"))],
+    ],
+)
+def test_the_ttl_counts_of_every_collection_that_gives_the_date(pipeline):
+    assert planned_for_users(*pipeline, after="3d").shortest_life == 7 * DAY
+    with pytest.raises(ViewError, match="documents of 'events' expire"):
+        planned_for_users(*pipeline, after="8d")
+
+
+def test_the_ttl_of_another_joined_collection_refuses_nothing():
+    assert planned_for_users(JOIN, {"$unwind": "$e"}, by(trunc("day")), after="8d").shortest_life is None
+
+
 def test_check_refuses_what_the_pipeline_shows(command, tmp_path):
     for wrong, said in (
         (view(by(trunc("month"))), "33d"),
