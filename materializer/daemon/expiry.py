@@ -47,7 +47,7 @@ class TombstoneExpiry:
         def life_of(record: Document) -> float:
             return lives.get(record["owner"]) or record.get("tombstone_ttl") or default
 
-        mine = {"owner": {"$in": [None, *specs]}, "form": "versioned"}
+        mine = {"owner": {"$in": [None, *specs]}}
         fields = ["owner", "target", "partition_by", "tombstone_ttl"]
         records = await find(bookkeeping(self._db, TARGETS), mine, projection=fields)
         groups = map_reduce(records, lambda record: (record["target"], life_of(record)))

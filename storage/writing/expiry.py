@@ -33,6 +33,8 @@ async def expire(db: Database, collection: str, seconds: float, logs: Container[
 
 
 async def _delete_through(log: Log, number: int) -> None:
-    floor, of_a_view = min(number, (await log.state()).horizon), {"_id": log.head_id, "derived": True}
+    floor = min(number, (await log.state()).horizon)
+    # A view that has changed to generations still owns the log in which its earlier rows were deleted.
+    of_a_view = {"_id": log.head_id, "$or": [{"derived": True}, {"owner": {"$ne": None}}]}
     if (await bookkeeping(log.db, LOGS).update_one(of_a_view, {"$max": {"floor": floor}})).matched_count:
         await bookkeeping(log.db, log.tombstones).delete_many({**log.form.scope, "_seq": {"$lte": floor}})

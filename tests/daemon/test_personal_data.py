@@ -49,6 +49,20 @@ async def test_old_tombstones_go_and_a_reader_that_missed_one_resets(harness, db
         assert (await copy.pull())[0].reset == resets and list(copy.rows) == ["c"]
 
 
+@pytest.mark.soak
+async def test_those_that_a_change_of_form_has_left_go_too(harness, db):
+    await db.orders.insert_many({"_id": name} for name in "ab")
+    await harness.start()
+    for form in ("versioned", "generations"):
+        await harness.declare([], form=form)
+        await harness.views.wait("view", timeout=PATIENCE)
+    await harness.stop()
+    await age(db, "view", "a", 31)
+    await age(db, "view", "b", 31)
+    await harness.start(lease=0.2)
+    await only_left(db, "view", [])
+
+
 async def test_the_default_is_thirty_days_and_an_undated_tombstone_counts_from_now(harness, db):
     await db.orders.insert_many({"_id": name} for name in "abc")
     await harness.start()
