@@ -6,7 +6,7 @@ from materializer.daemon.backlog import Backlog
 from materializer.daemon.worker.schedule import Schedule
 from materializer.plan import Facts, Setting, make_plan
 from materializer.views.definition import Definition
-from tests.daemon.samples import TOTALS, orders, until
+from tests.daemon.samples import TOTALS, no_changes, orders, until
 from tests.support.clock import ManualClock
 from tests.support.harness import PATIENCE, metric
 
@@ -36,6 +36,18 @@ async def test_expected_rebuilds_are_logged_with_their_reasons_and_are_no_fallba
         await harness.check(copy)
     assert reasons() == ["first_build", "redefined", "requested", "replanned", "refresh_every"]
     assert metric(daemon, "fallbacks_total") == 0
+
+
+async def test_a_daemon_rebuilds_rows_that_are_not_marked_as_complete(harness, db):
+    await db.orders.insert_many(orders(3))
+    await harness.start()
+    copy = await harness.declare(TOTALS)
+    await harness.check(copy)
+    await harness.stop()
+    await db["storage.logs"].update_one({"unfinished": False}, {"$set": {"unfinished": True}})
+    daemon = await harness.start()
+    assert no_changes(await harness.check(copy))
+    assert metric(daemon, "fallbacks_total", reason="interrupted") == 1
 
 
 def due_after_a_bulk_write(**fields):
