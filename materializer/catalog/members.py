@@ -29,8 +29,8 @@ async def member_fault(db: Database, time: Timestamp) -> ViewError | None:
         which = "no member that fits answers" if is_lost else "the member that fits lags or does not answer"
         return ViewError(
             f"The work waits for `build_read_preference`, as {which}.",
-            "It goes on by itself once that member is up to date. rs.status() and rs.conf() show the members "
-            "and their tags.",
+            "Check that member: rs.status() and rs.conf() show the members and their tags. Once it is up "
+            "to date, a daemon goes on by itself, and a command can be run again.",
             code=WAITING_FOR_MEMBER,
         )
     return None

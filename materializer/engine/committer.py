@@ -10,10 +10,12 @@ from pymongo.errors import DuplicateKeyError, OperationFailure
 
 from materializer.engine.limits import StepLimits
 from materializer.engine.request import Turn
+from materializer.engine.shared_reads import Place
 from materializer.engine.signals import StepTooLarge, Withheld
 from materializer.engine.state import Phase, ViewState
 from materializer.engine.write_set import RowWrites, Size, WriteSet
 from materializer.errors import ViewError
+from materializer.feed.snapshots import MANY
 from materializer.records.leases import Lease
 from materializer.records.table_names import SCRATCH, partial_name
 from materializer.targets.duplicates import unique_index_error
@@ -24,6 +26,7 @@ from materializer.targets.target import Commit, Target
 from storage.server.driver import Document
 from storage.server.faults import Fault, calls_for_less, fault_of, message_of
 from storage.server.transaction import Transact
+from storage.values.raw import Encoded
 from storage.writing.change import Change
 
 
@@ -219,10 +222,23 @@ class Committer:
         by_mark = self.lease.is_told_by_the_mark(stored)
         along = [self.lease.check() if by_mark else self.lease.fence(stored), *self.write_set.tables.writes()]
         as_of = state.time if state.is_whole else None
-        await self.target.write(
-            Commit(changes, along, as_of, as_of is None, transact, self.turn.commit, rows.stopped, by_mark)
+        one = Commit(
+            changes,
+            along,
+            as_of,
+            as_of is None,
+            transact,
+            self.turn.commit,
+            rows.stopped,
+            by_mark,
+            self._find_shared,
         )
+        await self.target.write(one)
         self._committed(stored, is_stored=not by_mark)
+
+    async def _find_shared(self, collection: str, query: Document, most: int) -> list[Encoded] | None:
+        share = self.turn.share if most <= MANY else None
+        return await share(collection, [{"$match": query}], Place(None, None)) if share else None
 
     def _to_store(self, state: ViewState, rows: int) -> Document:
         state.epoch, state.rows = self.target.epoch, rows

@@ -104,6 +104,7 @@ class PartitionedTarget(VersionedTarget):
             "replace": self.replaces_in_place,
             "withheld": stopped.keys(),
             "unlogged": [tidying],
+            "find_shared": one.find_shared,
         }
         await logs.commit(own, shared, one.along, one.transact, **options)
         if one.unfinished:

@@ -23,6 +23,7 @@ from storage.server.transaction import Transact
 from storage.values.keys import clash_range, is_clash_key, plain_key
 from storage.values.raw import Encoded, Wrapped
 from storage.writing.change import Change, removal
+from storage.writing.partition_logs import FindShared
 
 RANGES_A_QUERY = 100
 
@@ -46,6 +47,7 @@ class Commit:
     """The prefixes of the partitions that get no new `as_of`."""
     is_first_at_its_time: bool = False
     """Whether it has to fail if the mark has its `as_of` already, as nothing else keeps it from repeating."""
+    find_shared: FindShared | None = None
 
 
 class Target(ABC):

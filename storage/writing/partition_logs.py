@@ -6,9 +6,10 @@ with no partitions are the *shared* ones. They fence every commit, and say wheth
 """
 
 import secrets
-from collections.abc import Collection, Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
+import bson
 from bson import Int64, Timestamp
 from more_itertools import chunked
 
@@ -23,6 +24,9 @@ from storage.writing.commit import TALLY, Numbered, moving, tally_of
 from storage.writing.prune import prune
 
 AT_ONCE = 2000
+
+FindShared: TypeAlias = Callable[[str, Document, int], Awaitable[Sequence[bytes] | None]]
+"""Finds at most so many documents of a collection in one command with other reads, or gives None."""
 
 
 class Census(NamedTuple):
@@ -118,11 +122,15 @@ class PartitionLogs:
             {"collection": self._collection, "partition": {"$ne": None}}, batch_size=AT_ONCE
         )
 
-    async def states(self, log_ids: Iterable[str]) -> dict[str, LogState]:
+    async def states(self, log_ids: Iterable[str], shared: FindShared | None = None) -> dict[str, LogState]:
         found: dict[str, list[Document]] = {}
         for some in chunked(log_ids, AT_ONCE):
-            ids = [f"{log_id}/{kind}" for log_id in some for kind in ("head", "mark")]
-            for document in await find(self._logs, {"_id": {"$in": ids}}, batch_size=len(ids) + 1):
+            query = {"_id": {"$in": [f"{log_id}/{kind}" for log_id in some for kind in ("head", "mark")]}}
+            if shared and (given := await shared(LOGS, query, 2 * len(some))) is not None:
+                documents = [bson.decode(each, self._logs.codec_options) for each in given]
+            else:
+                documents = await find(self._logs, query, batch_size=2 * len(some) + 1)
+            for document in documents:
                 found.setdefault(document["_id"].partition("/")[0], []).append(document)
         return {log_id: LogState.of(documents) for log_id, documents in found.items()}
 
@@ -163,9 +171,10 @@ class PartitionLogs:
         replace: bool,
         withheld: Collection[str],
         unlogged: Sequence[Write],
+        find_shared: FindShared | None,
     ) -> None:
         """`shared` has the fields of the shared mark, with the `as_of` for all logs but the `withheld`."""
-        states = await self.states(log.id for log, _ in changes)
+        states = await self.states((log.id for log, _ in changes), find_shared)
         numbered, new, moves, marks, overfull = Numbered(), [], [], [], []
         for log, own in changes:
             state = states.get(log.id, LogState())

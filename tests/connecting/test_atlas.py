@@ -89,9 +89,7 @@ async def test_a_built_view_that_is_refused_for_a_while_goes_on_with_no_rebuild(
 async def test_a_reader_whom_atlas_forbids_to_write_can_wait(harness, proxy, db, orders):
     await serving(harness, TOTALS)
     async with AsyncMongoClient(proxy.uri) as reader:
-        with proxy.failing(
-            lambda call: call.name == "update" and call.mentions("wait/"), **ATLAS
-        ) as refused:
+        with proxy.failing(lambda call: call.name == "update" and call.mentions("wait/"), **ATLAS) as refused:
             await orders.insert_one({"customer": 0, "amount": 1})
             assert (await Views(reader[db.name]).wait("view", timeout=PATIENCE)).state == "ok"
     assert refused

@@ -1,5 +1,6 @@
 """Telling what each view, and each node of it, costs."""
 
+from tests.daemon.samples import delivered
 from tests.engine.profiling import settled
 from tests.support.failpoints import fail_command
 from tests.support.harness import PATIENCE, metric
@@ -22,6 +23,7 @@ async def test_commands_name_their_view_and_each_node_has_its_figures(harness, d
         await db.memos.update_one({}, {"$set": {"text": "new"}})
         await db.orders.update_one({"_id": 0}, {"$set": {"amount": 100}})
         await settled(harness)
+    await delivered(db)  # a waiting client has the statuses written
     await db.command("profile", 0)
 
     sent = {"appName": "materializer", "op": {"$in": ["command", "query"]}}

@@ -31,6 +31,8 @@ def names_used(node):
 def names_defined(node):
     if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
         return [node.attr] if getattr(node.value, "id", None) == "self" else []
+    if isinstance(node, ast.AnnAssign) and isinstance(node.target, ast.Name):
+        return [node.target.id]
     return [node.name] if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) else []
 
 

@@ -117,7 +117,9 @@ async def test_a_status_that_lands_after_the_clean_up_is_withdrawn(harness, db, 
     daemon = await harness.start()
     await harness.check(await harness.declare(TOTALS))
     monkeypatch.setattr(Reporter, "_write", late)
-    await db.orders.delete_one({"_id": 4})
+    await db.orders.insert_one(
+        {"customer": "new", "amount": 1}
+    )  # a status is written for a new count of rows
     await held.wait()
     await harness.views.remove("view")
     await eventually(lambda: nothing_hidden(db))
