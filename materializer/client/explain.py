@@ -12,6 +12,7 @@ from materializer.operators.base.operator import Operator
 from materializer.pipeline.analysis.equality import equality_of
 from materializer.pipeline.stages import all_stages, collection_of
 from materializer.plan import Facts, Owned, Plan, printed
+from materializer.plan.order import option_that_clients_lack
 from storage.log import list_indexes
 from storage.server.driver import Database, list_collections
 
@@ -79,6 +80,11 @@ def _about_order(plan: Plan) -> Iterator[str]:
         yield (
             f"The order of the last $sort cannot be given to readers, because the rows lack {field!r} as it "
             "was sorted. If the order matters, keep that value in a field, and sort by that field."
+        )
+    if plan.order and (option := option_that_clients_lack(plan.collation)):
+        yield (
+            "The order of the last $sort cannot be given to readers over HTTP, because JavaScript cannot "
+            f"compare texts with this collation's `{option}`. If the order matters, leave that option out."
         )
 
 

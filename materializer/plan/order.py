@@ -1,5 +1,6 @@
 """A final `$sort`, which changes no row but gives the default order of `find`."""
 
+from collections.abc import Mapping
 from itertools import islice
 from typing import Any
 
@@ -24,6 +25,21 @@ def lost_sort_field(pipeline: Pipeline) -> str | None:
     """The first field of the last `$sort` that the rows do not have, if there is one."""
     sort, later = _last_sort(pipeline)
     return next(islice(sort, len(_surviving(sort, later)), None), None)
+
+
+def option_that_clients_lack(collation: Mapping[str, Any] | None) -> str | None:
+    """The option, if any, under which JavaScript's `Intl.Collator` would order texts unlike the server."""
+    if not collation or collation["locale"] == "simple":
+        return None
+    locale, strength = collation["locale"].partition("@")[0], collation.get("strength", 3)
+    is_backwards_by_default = locale == "fr_CA"
+    is_shifted = collation.get("alternate", "shifted" if locale == "th" else None) == "shifted"
+    if strength != 1 and collation.get("backwards", is_backwards_by_default) != is_backwards_by_default:
+        return "backwards"
+    if is_shifted and collation.get("maxVariable") == "space":
+        return "maxVariable"
+    # Only ignored punctuation and Japanese kana differ at the fourth level.
+    return "strength" if strength in (4, 5) and (is_shifted or locale == "ja") else None
 
 
 def _last_sort(pipeline: Pipeline) -> tuple[dict[str, Any], Pipeline]:

@@ -11,6 +11,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from materializer.errors import MaterializerError
+from materializer.logs import told
 from storage import Page, StorageError
 from storage.server.faults import message_of
 
@@ -65,7 +66,7 @@ def described(error: Exception, *, for_user: bool) -> tuple[int, dict[str, Any]]
     text = str(refusal)
     # The database's and the storage's own words name hosts and collections, which are not for users.
     if for_user and isinstance(error, PyMongoError | StorageError):
-        log.warning("reading_for_user_failed", error=text)
+        log.warning("reading_for_user_failed", error=text if isinstance(error, StorageError) else told(error))
         text = "The view cannot be read at present. Try again; the daemon's log has the cause."
     return refusal.status, {"error": text, "error_code": refusal.code}
 

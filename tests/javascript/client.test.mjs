@@ -311,6 +311,11 @@ test("a mistake is named, and a token is never quoted", async (t) => {
   assert.equal((await next()).error.message, "The token is not a text that a header can carry. Pass the token alone.");
 });
 
+test("field names that are numbers are parsed as they were sent", () => {
+  const text = '{"b":{"7":1,"~7":2,"__proto__":3}, "2024" :["9",{"0":"x,\\"1\\":"}]}';
+  assert.deepEqual(parse(text), JSON.parse(text));
+});
+
 test("only integers become bigints, and only dates become Dates", () => {
   const text = String.raw`["\"12345678901234567890\\", -9223372036854775808, 9007199254740991, 0.12345678901234568,
     9007199254740992.0, {"$date": "soon"}, {"$date": {"$numberLong": "9223372036854775807"}}]`;

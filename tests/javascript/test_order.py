@@ -85,6 +85,56 @@ async def test_the_list_follows_the_last_sort_through_changes(harness, db, seed)
                 assert not misplaced, name
 
 
+@pytest.mark.soak
+async def test_the_list_has_the_servers_order_or_the_daemon_gives_none(harness, db):
+    texts = [*"cote côte coté côté a-b ab aB Ab \uff41b a-c".split(), "a b", "a c"]
+    years = [
+        {"b": 1, "2024": 2},
+        {"b": 2, "2024": 1},
+        {"10": 1, "9": 2},
+        {"10": 2, "9": 1},
+        {"~9": 0},
+        {"a": 1},
+    ]
+    await db.orders.insert_many(
+        {"_id": number, "text": text, "v": years[number % 6]} for number, text in enumerate(reversed(texts))
+    )
+    shifted = {"locale": "en", "alternate": "shifted"}
+    given = {
+        "years": ("v", {"locale": "simple"}),
+        "canadian": ("text", {"locale": "fr_CA", "backwards": True}),
+        "shifted": ("text", {**shifted, "maxVariable": "punct"}),
+        "case_level": ("text", {"locale": "en", "strength": 2, "caseLevel": True, "maxVariable": "space"}),
+        "case_before_width": ("text", {"locale": "en", "caseLevel": True}),
+    }
+    withheld = {
+        "backwards": {"locale": "fr", "backwards": True},
+        "maxVariable": {**shifted, "maxVariable": "space"},
+        "strength": {**shifted, "strength": 4},
+    }
+    views = given | {option: ("text", collation) for option, collation in withheld.items()}
+    daemon = await harness.start()
+    for name, (field, collation) in views.items():
+        await harness.declare([{"$sort": {field: 1}}], name=name, collation=collation)
+    async with (
+        listening(daemon, db) as http,
+        node(HERE / "lister.mjs", http.base_url, *views) as lister,
+        db.client.start_session() as session,
+    ):
+        await db.orders.insert_one({"_id": 99, "text": "b", "v": {"b": 1, "7": 0}}, session=session)
+        lister.stdin.write(f"{session.operation_time.time}.{session.operation_time.inc}\n".encode())
+        lists = json.loads(await asyncio.wait_for(lister.stdout.readline(), PATIENCE))
+        expected = {name: sorted(lists[0]) for name in withheld}
+        for name, (field, collation) in given.items():
+            rows = await db.orders.aggregate([{"$sort": {field: 1, "_id": 1}}], collation=collation)
+            expected[name] = [row["_id"] for row in await rows.to_list()]
+        assert dict(zip(views, lists, strict=True)) == expected
+        for option in withheld:
+            assert (await http.get(f"/views/{option}/changes")).json()["order"] is None
+            advice = (await http.get(f"/views/{option}")).json()["explanation"]["advice"]
+            assert any("cannot be given" in each and f"`{option}`" in each for each in advice)
+
+
 @pytest.mark.parametrize(
     ("later", "lost"),
     [

@@ -337,7 +337,7 @@ async def test_what_is_wrong_is_marked_counted_and_first_and_what_is_busy_is_nam
 
     async def as_if_busy(route):
         answer = await (await route.fetch()).json()
-        answer["views"][0] |= {"load": 0.42, "into": "customers"}
+        answer["views"][0] |= {"load": 0.42}
         await route.fulfill(json=answer)
 
     async with serving(harness) as http:
@@ -360,12 +360,10 @@ async def test_what_is_wrong_is_marked_counted_and_first_and_what_is_busy_is_nam
             await expect(page.locator("#totals")).to_contain_text(counted)
         await expect(page.locator("#busiest")).to_have_text("busiest: a_fine 42%")
         await page.click("#by-load")
-        await expect(page.locator("#views tr").first).to_contain_text(
-            f"from {crm.name} · together: screen · into customers"
-        )
+        await expect(page.locator("#views tr").first).to_contain_text(f"from {crm.name} · together: screen")
         await expect(page.locator("#views .load").first).to_have_text("42%")
         await expect(page.locator("#facts")).to_contain_text(
-            re.compile(f"Source database{crm.name}.*IntocustomersTogetherscreen")
+            re.compile(f"Source database{crm.name}.*Togetherscreen")
         )
         await expect(page.locator("#graph")).to_contain_text(f"{crm.name}.codes")
         await expect(page.locator("#plan .stages")).to_have_text(["$match", "$group $sort", "$limit"])
@@ -387,6 +385,35 @@ async def test_what_is_wrong_is_marked_counted_and_first_and_what_is_busy_is_nam
         await expect(page.locator("#failure-list")).to_be_empty()
         await page.unroute_all(behavior="ignoreErrors")
     await harness.views.remove("a_fine")
+    await db.client.drop_database(crm)
+
+
+@pytest.mark.soak
+async def test_into_is_shown_with_its_database_and_the_documents_that_refuse(harness, page):
+    db, crm = harness.db, harness.db.client[f"{harness.db.name}_sales"]
+    await crm.create_collection("clients", validator={"total": {"$not": {"$gt": 5}}})
+    for each in (db, crm):
+        await each.clients.insert_one({"_id": "ada", "home": each.name})
+        await each.deals.insert_one({"customer": "ada", "amount": 1})
+    kept = {"source": "deals", "into": {"collection": "clients"}}
+    await built(harness, "far", TOTALS, source_database=crm.name, **kept)
+    await built(harness, "a_near", TOTALS, **kept)
+    async with serving(harness) as http:
+        await page.goto(str(http.base_url))
+        await expect(page.locator("#views td:first-child small")).to_have_text(
+            ["into clients", f"from {crm.name} · into clients"]
+        )
+        await expect(page.locator("#facts")).to_contain_text("Intoclients")
+        drawn = await page.locator("#graph .collection title").all_text_contents()
+        assert sorted(drawn) == ["clients", "deals", f"{crm.name}.clients", f"{crm.name}.deals"]
+
+        await crm.deals.insert_one({"customer": "ada", "amount": 9})
+        await expect(page.locator("#views a")).to_have_text(["far", "a_near"], timeout=PATIENCE * 1000)
+        await expect(page.locator("#views .state.ok")).to_have_count(1)
+        await page.click("#views >> text=far")
+        await expect(page.locator("#failures summary")).to_contain_text('document "ada" of clients')
+        await expect(page.locator("#failures pre")).to_contain_text(crm.name)
+    await harness.views.remove("far")
     await db.client.drop_database(crm)
 
 

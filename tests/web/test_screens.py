@@ -10,6 +10,7 @@ import pytest
 import pytest_asyncio
 from bson import json_util
 from pymongo import AsyncMongoClient
+from structlog.testing import capture_logs
 
 from materializer.web.feeds import watches
 from tests.support.harness import PATIENCE, eventually
@@ -247,6 +248,24 @@ async def test_waits_are_limited_for_each_user_and_time_out(shop, http):
         async with screen(http, ["parts"], bearer()) as stream:
             assert await stream.next()
     await eventually(lambda: answers(200))
+
+
+async def test_a_servers_error_that_quotes_a_document_reaches_neither_a_user_nor_the_log(shop, http, server):
+    quoting = {"errmsg": "Failed to parse number 'a diagnosis'", "codeName": "ConversionFailure"}
+    async with (
+        proxy_to(server.nodes[0]) as proxy,
+        AsyncMongoClient(proxy.uri) as client,
+        listening(shop.daemons[0], client[shop.db.name], jwt_secret=SECRET) as far,
+        screen(far, ["parts", "sum"], bearer()) as stream,
+    ):
+        await stream.until(lambda: len(stream.rows) == 2)
+        with capture_logs() as logged, proxy.failing(lambda call: True, 241, **quoting):
+            await shop.sell("acme", "unread")
+            await stream.until(lambda: all("error" in each for each in stream.latest.values()))
+            refused = await far.get("/views/parts/changes", headers=bearer())
+    causes = {each["event"]: each.get("error") for each in logged}
+    assert "diagnosis" not in f"{logged}{stream.text}{refused.text}"
+    assert causes["follower_dropped"] == causes["reading_for_user_failed"] == "ConversionFailure (241)"
 
 
 async def test_a_stream_tells_when_the_daemon_has_lost_its_database_and_when_it_is_back(

@@ -14,7 +14,7 @@ from pymongo.errors import PyMongoError
 
 from materializer.clock import Clock
 from materializer.errors import MaterializerError
-from materializer.logs import crash
+from materializer.logs import crash, told
 from materializer.tasks import cancel, first_of
 from materializer.web.access.tokens import User
 from materializer.web.feeds.follower import Follower, Subscription
@@ -24,7 +24,6 @@ from materializer.web.feeds.watches import TURN, Watches
 from materializer.web.responses import Refusal
 from storage import StorageError
 from storage.server.driver import Database
-from storage.server.faults import message_of
 
 log = structlog.get_logger()
 
@@ -193,5 +192,9 @@ class _Client:
         assert isinstance(error, Exception)
         follower = self._followers.pop(place)
         tell = log.info if isinstance(error, MaterializerError) else log.warning  # a removed view
-        tell("follower_dropped", view=follower.view.name, error=message_of(error))
+        tell(
+            "follower_dropped",
+            view=follower.view.name,
+            error=str(error) if isinstance(error, StorageError) else told(error),
+        )
         await follower.close()

@@ -9,6 +9,7 @@ from typing import Any
 
 from materializer.client.reports import Report, read_report, read_reports, unknown
 from materializer.errors import MaterializerError
+from materializer.plan.order import option_that_clients_lack
 from materializer.records import TARGETS, VIEWS
 from materializer.targets.naming import partition_in
 from materializer.tasks import together
@@ -86,8 +87,10 @@ class ViewFacts:
 
     @cached_property
     def order(self) -> Document | None:
-        """The view's last `$sort`, in fields of the rows, with its collation."""
+        """The view's last `$sort`, in fields of the rows, with its collation, if a client can sort by it."""
         if not (self.record and self.record.get("order")):
+            return None
+        if option_that_clients_lack(self.record.get("collation")):
             return None
         sort = [[row_path(path), direction] for path, direction in self.record["order"]]
         return {"sort": sort, "collation": self.record.get("collation")}

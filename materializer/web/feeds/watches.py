@@ -7,12 +7,13 @@ from itertools import count
 import structlog
 from pymongo.errors import PyMongoError
 
+from materializer.logs import told
 from materializer.records import VIEWS
 from materializer.tasks import cancel
 from materializer.web.feeds.logs import ViewFacts, read_each_facts
 from storage import DocumentStorage
 from storage.server.driver import Database
-from storage.server.faults import is_transient, message_of
+from storage.server.faults import is_transient
 
 log = structlog.get_logger()
 
@@ -100,7 +101,7 @@ class Watches:
                     watches = self._watches.items()
                     await self._look({name: w for name, w in watches if at_all or w.view.record is None})
         except Exception as error:
-            log.warning("watching_views_failed", error=message_of(error))
+            log.warning("watching_views_failed", error=told(error))
             self._stop_polling()
             for watch in list(self._watches.values()):
                 self._end(watch, error)
@@ -117,7 +118,7 @@ class Watches:
         except PyMongoError as error:
             if not is_transient(error):
                 raise
-            log.warning("locating_view_failed", error=message_of(error))
+            log.warning("locating_view_failed", error=told(error))
             return
         for name, facts in found.items():
             if isinstance(facts, ViewFacts):

@@ -713,10 +713,16 @@ async function* answersAt(url, { token, poll, signal, patience = PATIENCE_MS }) 
   }
 }
 
+/** @type {WeakMap<object, string[]>} The true order of fields, where JavaScript puts a name such as "2024" first. */
+const fieldOrders = new WeakMap();
+
 /** @type {typeof Types.parse} */
 export function parse(text) {
-  return JSON.parse(/\d{16}/.test(text) ? withLongsWrapped(text) : text, (_, value) => {
+  // With a "~" before it, a name of digits keeps its place until the object is whole.
+  const marked = text.replace(/([{,]\s*")(~*\d+"\s*:)/g, "$1~$2");
+  return JSON.parse(/\d{16}/.test(marked) ? withLongsWrapped(marked) : marked, (_, value) => {
     if (value === null || typeof value !== "object") return value;
+    if (marked.length > text.length && Object.keys(value).some(isMarked)) return unmarked(value);
     const { $numberLong: long, $numberDouble: double, $date: date } = value;
     if ((long ?? double ?? date) === undefined || Object.keys(value).length > 1) return value;
     if (typeof long === "string" && /^-?\d+$/.test(long)) {
@@ -727,6 +733,19 @@ export function parse(text) {
     const moment = ["string", "number"].includes(typeof date) ? new Date(date) : null;
     return moment && !Number.isNaN(moment.getTime()) ? moment : value;
   });
+}
+
+/** @param {string} name */
+function isMarked(name) {
+  return /^~+\d+$/.test(name);
+}
+
+/** @param {object} marked */
+function unmarked(marked) {
+  const names = Object.keys(marked).map((name) => (isMarked(name) ? name.slice(1) : name));
+  const object = Object.fromEntries(Object.values(marked).map((value, at) => [names[at], value]));
+  fieldOrders.set(object, names);
+  return object;
 }
 
 /** `JSON.parse` would round them, and only recent engines show a reviver the digits. @param {string} text */
@@ -937,7 +956,7 @@ function compareValues(a, b, texts) {
   if (kind === "number") return compareNumbers(a, b);
   if (kind === "string") return texts(a, b);
   if (kind === "object" || kind === "array") {
-    const [ours, theirs] = [Object.entries(a), Object.entries(b)];
+    const [ours, theirs] = [fieldsOf(a), fieldsOf(b)];
     const difference = firstDifference(ours.slice(0, theirs.length), ([name, value], at) => {
       const [otherName, other] = theirs[at];
       return compareKinds(value, other) || compareTexts(name, otherName) || compareValues(value, other, texts);
@@ -946,6 +965,11 @@ function compareValues(a, b, texts) {
   }
   const theirs = partsOf(b, kind);
   return firstDifference(partsOf(a, kind), (part, at) => compareValues(part, theirs[at], compareTexts));
+}
+
+/** In the order in which they were sent. @param {any} value @returns {[string, any][]} */
+function fieldsOf(value) {
+  return fieldOrders.get(value)?.map((name) => [name, value[name]]) ?? Object.entries(value);
 }
 
 /** What values of one of the other kinds are ordered by. @param {any} value @param {string} kind */
@@ -989,7 +1013,7 @@ function compareTexts(a, b) {
 }
 
 /**
- * MongoDB and `Intl` both follow the Unicode collation algorithm.
+ * MongoDB and `Intl` both follow the Unicode collation algorithm. The daemon sends no options that `Intl` lacks.
  *
  * @param {Types.Order["collation"] | undefined} collation @returns {TextOrder}
  */
@@ -999,14 +1023,20 @@ function textOrderOf(collation) {
   const [language, variant] = locale.replace("_POSIX", "_u_va_posix").replaceAll("_", "-").split("@collation=");
   /** @type {Record<string, any>} */
   const renamed = { phonebook: "phonebk", traditional: "trad", dictionary: "dict", gb2312han: "gb2312" };
-  const { compare } = new Intl.Collator(language, {
+  const options = {
     collation: renamed[variant] ?? variant,
-    sensitivity: strength === 1 ? (caseLevel ? "case" : "base") : strength === 2 && !caseLevel ? "accent" : "variant",
     numeric: numericOrdering,
-    caseFirst: caseFirst === "off" ? "false" : caseFirst,
+    caseFirst: caseFirst === "off" ? /** @type {const} */ ("false") : caseFirst,
     ignorePunctuation: alternate === undefined ? undefined : alternate === "shifted",
-  });
-  return strength === 5 ? (a, b) => compare(a, b) || compareTexts(a.normalize("NFD"), b.normalize("NFD")) : compare;
+  };
+  /** @param {Intl.CollatorOptions["sensitivity"]} sensitivity @returns {TextOrder} */
+  const by = (sensitivity) => new Intl.Collator(language, { ...options, sensitivity }).compare;
+  // The level of case comes after that of accents, and before other variants such as width.
+  const levels = caseLevel ? [by(strength === 1 ? "base" : "accent"), by("case")] : [];
+  if (strength >= 3) levels.push(by("variant"));
+  else if (!caseLevel) levels.push(by(strength === 1 ? "base" : "accent"));
+  if (strength === 5) levels.push((a, b) => compareTexts(a.normalize("NFD"), b.normalize("NFD")));
+  return (a, b) => firstDifference(levels, (compare) => compare(a, b));
 }
 
 /** @template T @param {readonly T[]} items @param {(item: T, at: number) => number} compare */

@@ -18,7 +18,7 @@ async def with_documents(db: Database, failures: Sequence[Failure], offset: int)
 
 async def _document_of(db: Database, failure: Failure) -> Document:
     """Read the failing document as it is now, or only its size if it is too large to show."""
-    if failure.kind not in ("document", "late") or failure.collection is None:
+    if failure.kind not in ("document", "late", "into") or failure.collection is None:
         return {"bytes": None, "document": None}
     size = {"$bsonSize": "$$ROOT"}
     if_small = {"$cond": [{"$lte": [size, _LARGEST_DOCUMENT]}, "$$ROOT", None]}

@@ -42,15 +42,16 @@ function nodesOf(views) {
   const byName = new Map(views.map((view) => [view.name, view]));
   for (const view of views) {
     const inputs = view.inputs.filter((name) => byName.has(name));
-    const collections = view.collections
-      .filter((name) => !inputs.some((i) => byName.get(i).target === name))
-      .map((name) => (view.source_database ? `${view.source_database}.${name}` : name));
+    const inFull = (name) => (view.source_database ? `${view.source_database}.${name}` : name);
+    const collections = view.collections.filter((name) => !inputs.some((i) => byName.get(i).target === name)).map(inFull);
     for (const name of collections) nodes.set(`collection ${name}`, { name, reads: [] });
     const reads = [...inputs.map((name) => `view ${name}`), ...collections.map((name) => `collection ${name}`)];
     nodes.set(`view ${view.name}`, { name: view.name, state: toneOf(view), reads });
+    if (!view.into) continue;
     // A node of its own, since a view can read the collection that it writes to.
-    if (view.into && !nodes.has(`into ${view.into}`)) nodes.set(`into ${view.into}`, { name: view.into, reads: [] });
-    if (view.into) nodes.get(`into ${view.into}`).reads.push(`view ${view.name}`);
+    const into = inFull(view.into);
+    if (!nodes.has(`into ${into}`)) nodes.set(`into ${into}`, { name: into, reads: [] });
+    nodes.get(`into ${into}`).reads.push(`view ${view.name}`);
   }
   return nodes;
 }

@@ -49,7 +49,8 @@ async function load() {
 function item(failure, isOpen) {
   const { kind, collection, key, cause, partition } = failure;
   const place = `${collection ? ` of ${collection}` : ""}${partition === null ? "" : ` in ${literal(partition)}`}`;
-  const what = kind !== "late" ? `${kind} ${literal(key)}` : collection ? `late document ${literal(key)}` : "late documents";
+  const noun = kind === "into" ? "document" : kind;
+  const what = kind !== "late" ? `${noun} ${literal(key)}` : collection ? `late document ${literal(key)}` : "late documents";
   const subject = what + place;
   const summary = html("summary", {}, html("code", {}, subject), " ", html("span", {}, cause));
   return html("details", isOpen ? { open: "" } : {}, summary, html("pre", {}, contentOf(failure)));
@@ -59,5 +60,5 @@ function contentOf({ kind, collection, key, bytes: size, document }) {
   if (document) return literal(document, 60);
   if (size) return `The document takes ${bytes(size)}, which is too much to show here.`;
   if (kind === "late" && !collection) return "These are counted, but not listed one by one.";
-  return kind === "document" || kind === "late" ? "The document is no longer there." : `The key: ${literal(key, 60)}`;
+  return ["document", "late", "into"].includes(kind) ? "The document is no longer there." : `The key: ${literal(key, 60)}`;
 }
