@@ -12,7 +12,6 @@ from starlette.responses import Response
 
 from materializer.client import Views
 from materializer.client.reports import Report, read_report, read_reports, statuses_of
-from materializer.databases import sibling
 from materializer.errors import ViewError
 from materializer.pipeline.stages import collections_in
 from materializer.settings import Settings
@@ -72,8 +71,8 @@ class Endpoints:
         query = query_of(request, ListQuery)
         async with asyncio.timeout(PATIENCE):
             failures = await self._views.failures(name := view_name(request))
-            sources = sibling(self._db, (await read_report(self._db, name)).source_database)
-            return json_response(await with_documents(sources, failures, query.offset))
+            report = await read_report(self._db, name)
+            return json_response(await with_documents(self._db, report, failures, query.offset))
 
     async def first_view(self, request: Request) -> Response:
         async with asyncio.timeout(PATIENCE):

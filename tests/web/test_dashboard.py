@@ -417,6 +417,23 @@ async def test_into_is_shown_with_its_database_and_the_documents_that_refuse(har
     await db.client.drop_database(crm)
 
 
+@pytest.mark.soak
+async def test_a_failing_document_is_read_from_the_database_that_has_it(harness):
+    db, far = harness.db, harness.db.client[f"{harness.db.name}_far"]
+    for each in (db, far):
+        await each.notes.insert_one({"_id": 1, "home": each.name})
+    failing = [{"$set": {"home": {"$toInt": "$home"}}}]
+    await built(harness, "near_notes", [], source="notes")
+    for name, source in (("of_far", "notes"), ("of_view", "near_notes")):
+        await built(harness, name, failing, source=source, source_database=far.name, on_error="skip")
+    async with serving(harness) as http:
+        for name, home in (("of_far", far.name), ("of_view", db.name)):
+            [failure] = (await http.get(f"/views/{name}/failures")).json()["failures"]
+            assert home in failure["document"].values(), failure
+            await harness.views.remove(name)
+    await db.client.drop_database(far)
+
+
 async def test_a_tenant_is_chosen_in_any_spelling_and_a_stopped_one_is_marked(harness, page):
     oid, code = ObjectId(), uuid.uuid4()
     tenants = {"oid": oid, "uuid": Binary.from_uuid(code), "five": 5, "text": "5", "dime": Decimal128("0.1")}

@@ -2,6 +2,10 @@
 
 from collections.abc import Sequence
 
+from materializer.catalog.collections import Catalog
+from materializer.client.reports import Report
+from materializer.databases import sibling
+from materializer.views.definition import Definition
 from materializer.views.failure import Failure
 from storage.server.driver import Database, Document, aggregate, bookkeeping
 from storage.values.raw import LENIENT
@@ -10,9 +14,16 @@ _AT_A_TIME = 20
 _LARGEST_DOCUMENT = 100_000
 
 
-async def with_documents(db: Database, failures: Sequence[Failure], offset: int) -> Document:
+async def with_documents(db: Database, report: Report, failures: Sequence[Failure], offset: int) -> Document:
     shown = failures[offset : offset + _AT_A_TIME]
-    described = [{**failure.document(), **await _document_of(db, failure)} for failure in shown]
+    # A view with a source database still finds the rows of other views in the daemon's.
+    is_of_two = shown and report.source_database is not None
+    facts = await Catalog(db).facts_for(Definition.parse(report.definition)) if is_of_two else {}
+    described = []
+    for failure in shown:
+        read = facts.get(failure.collection or "") if failure.kind != "into" else None
+        holder = sibling(db, read.database if read else report.source_database)
+        described.append({**failure.document(), **await _document_of(holder, failure)})
     return {"failures": described, "total": len(failures)}
 
 
