@@ -56,6 +56,16 @@ def of_whole_stage(stages: Pipeline, is_reduced: bool) -> Obstacle:
     return min([*first, needs_all, *later], key=lambda obstacle: not obstacle.periodic)
 
 
+def differs_each_time(pipeline: Pipeline, *, is_periodic: bool) -> bool:
+    """Whether two runs on the same documents can differ. Unless it is periodic, the clock is only a bound."""
+    return any(
+        name_of(stage) == "$sample"
+        or operators(stage) & RANDOM
+        or (is_periodic and variables(stage) & CLOCK_VARIABLES)
+        for stage in all_stages(pipeline)
+    )
+
+
 def in_stages(pipeline: Pipeline) -> Iterator[Obstacle]:
     for stage in all_stages(pipeline):
         name, used = name_of(stage), operators(stage)

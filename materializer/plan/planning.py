@@ -26,7 +26,7 @@ from materializer.plan.dating import dating_collections
 from materializer.plan.expiry import expiry_warnings, shortest_life
 from materializer.plan.freeze_rule import checked_dating
 from materializer.plan.lowering import Lowering
-from materializer.plan.obstacles import Obstacle, in_collections, in_stages
+from materializer.plan.obstacles import Obstacle, differs_each_time, in_collections, in_stages
 from materializer.plan.order import last_order, lost_sort_field
 from materializer.plan.owned import Owned, first_read, owned_by, refuse_inexact_matching
 from materializer.plan.plan import FAILURES, Input, Plan, PlanFallbacks, Setting
@@ -185,15 +185,29 @@ def _owned(view: Definition, facts: Mapping[str, Facts], plan: Plan, *, collated
             "Compute the field from other fields, and end with a $project of the fields to keep.",
             code="cycle",
         )
+    if (name := _woken_by(owned, plan)) and differs_each_time(pipeline, is_periodic=plan.periodic):
+        raise ViewError(
+            f"The result depends on chance or the clock, and each write of the daemon to {name!r} would run "
+            "the view again, possibly without end.",
+            "Compute a top-level field in the last $project, apart from the fields that are read.",
+            code="cycle",
+        )
     return owned
 
 
-def _on_own_writes(owned: Owned, plan: Plan) -> Iterator[str]:
-    """Events name only top-level fields, and a field's place in a document can decide its place in a row."""
+def _woken_by(owned: Owned, plan: Plan) -> str | None:
+    """Give a top-level field in which the daemon's own writes count as changes of the view's input.
+
+    Events name only top-level fields, and a field's place in a document can decide its place in a row.
+    """
     read = plan.inputs[owned.collection].fields if owned.collection in plan.inputs else None
-    if names := sorted((read or frozenset()).intersection(map(top_of, owned.fields))):
+    return min((read or frozenset()).intersection(map(top_of, owned.fields)), default=None)
+
+
+def _on_own_writes(owned: Owned, plan: Plan) -> Iterator[str]:
+    if name := _woken_by(owned, plan):
         yield (
-            f"Each write of the daemon to {names[0]!r} makes the view read that document once more. To avoid "
+            f"Each write of the daemon to {name!r} makes the view read that document once more. To avoid "
             "that, compute the field in the last $project, and keep it apart from the fields that are read."
         )
 

@@ -101,4 +101,10 @@ def _depends_on(reader: Planned, own: Owned | None, owned: Owned) -> bool:
     if any(overlap(path, each) for path in matched_by for each in owned.fields):
         return True
     read = plan.inputs.get(owned.collection) if plan.qualified(owned.collection) == owned.qualified else None
-    return read is not None and first_read(view, facts, read.fields, owned) is not None
+    if read is None:
+        return False
+    tenant_fields = [view.partition_by] if view.partition_by else plan.scope
+    owns_the_tenant = any(overlap(path, each) for path in tenant_fields for each in owned.fields)
+    if owns_the_tenant and owned.collection not in view.unpartitioned:
+        return True
+    return first_read(view, facts, read.fields, owned) is not None

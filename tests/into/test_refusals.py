@@ -3,6 +3,7 @@
 import pytest
 
 from materializer import ViewError
+from materializer.client.owned_fields import refusals_among
 from materializer.deploy.offline import explain_offline
 from materializer.records import VIEWS
 from materializer.views.definition import Definition
@@ -21,6 +22,7 @@ def view(*stages, name="v", source="comments", **into):
     [
         (view(*COUNTING, {"$set": {"a.b": 1, "c": 1}}, {"$unset": "c"}), "_id: keeps commentCount, a.b"),
         (view(*COUNTING, {"$project": {"a": {"b": "$commentCount"}}}), "_id: keeps a.b"),
+        (view(*COUNTING, {"$project": {"commentCount": 1, "title": 1}}), "_id: keeps commentCount"),
         (view({"$sortByCount": "$post"}, {"$project": {"x": 0, "_id": 1}}), "_id: keeps count"),
         (view({"$replaceWith": {"slug": "$s", "n": "$n"}}, on="slug"), "slug: keeps n"),
         (view(*COUNTING, JOIN, fields=["who"]), "_id: keeps who"),
@@ -29,6 +31,8 @@ def view(*stages, name="v", source="comments", **into):
             view(JOIN, {"$project": {"by.name": {"$first": "$who.name"}}}, source="posts"),
             "_id: keeps by.name",
         ),
+        (view({"$project": {"n": {"$rand": {}}}}, source="posts"), "_id: keeps n"),
+        (view({"$project": {"a.b": {"$lt": ["$due", "$$NOW"]}}}, source="posts"), "_id: keeps a.b"),
         ({**view({"$project": {"shop": 1, "n": 1}}), "partition_by": "shop"}, "shop, _id: keeps n"),
     ],
 )
@@ -43,6 +47,7 @@ def test_the_plan_says_which_fields_are_owned(definition, kept):
         (view({"$project": {"_id": 1}}), "own 0 fields"),
         (view({"$project": {"_id": 0, "n": 1}}), "'_id', which no row has"),
         (view(*COUNTING, fields=["comentCount"]), "'comentCount', which no row has"),
+        (view({"$project": {"_id": 0, "n": 1}}, {"$project": {"n": 1}}), "'_id', which no row has"),
         (view(*COUNTING, on="slug"), "'slug', which no row has"),
         (view(*COUNTING, fields=["_id.x"]), "cannot own '_id.x'"),
         (view({"$project": {"by": 1}}, on="by.id"), "cannot own 'by'"),
@@ -65,6 +70,9 @@ def test_the_plan_says_which_fields_are_owned(definition, kept):
             view({"$lookup": {"from": "posts", "pipeline": [], "as": "p"}}, {"$project": {"n": "$p.n"}}),
             "reads that field",
         ),
+        (view({"$project": {"a.b": {"$rand": {}}}}, source="posts"), "without end"),
+        (view({"$set": {"n": "$$NOW"}}, {"$project": {"n": 1}}, source="posts"), "without end"),
+        (view({"$sample": {"size": 1}}, {"$project": {"a.b": "$x"}}, source="posts"), "without end"),
         (view(*COUNTING, JOB, collection="others"), "`into.collection` is 'others'"),
         (view(*COUNTING, JOB, on="slug"), "`into.on` is 'slug'"),
     ],
@@ -89,6 +97,13 @@ def test_a_merge_that_only_updates_means_into():
     on_itself = {"$merge": {"into": "orders", "on": "_id", "whenNotMatched": "discard"}}
     names = {**NAMES, "pipeline": [*NAMES["pipeline"], on_itself], "into": None}
     assert dict(Definition.parse(names)) == dict(Definition.parse(NAMES))
+
+
+@pytest.mark.parametrize("tenants", [{"partition_by": "shop"}, {"partition": "a", "partition_field": "shop"}])
+async def test_a_circle_through_the_tenant_field_is_refused(db, tenants):
+    moving = view({"$project": {"shop": "$commentCount"}}, source="posts", collection="comments")
+    refusals = await refusals_among(db, [{**COUNTS, **tenants}, moving], "_part")
+    assert {name: each.code for name, each in refusals.items()} == {"counts": "cycle", "v": "cycle"}
 
 
 async def test_rivals_circles_and_unfit_collections_are_refused_beforehand_and_by_the_daemon(

@@ -50,8 +50,7 @@ def overlap(one: str, other: str) -> bool:
 def _after(stage: Stage, known: list[str] | None) -> list[str] | None:
     (name, spec), kind = parts(stage), kind_of(stage)
     if name == "$project" and not is_exclusion(spec):
-        kept = [path for path, value in leaves(spec) if flag(value) is not False and value != "$$REMOVE"]
-        return _outermost([*["_id"] * ("_id" not in spec), *kept])
+        return _outermost([path for path, value in leaves({"_id": 1, **spec}) if _gives(path, value, known)])
     if name in REPLACERS:
         return [path for path, _ in leaves(root)] if is_object(root := new_root(stage)) else None
     if kind.replaces and kind.merges:
@@ -65,6 +64,13 @@ def _after(stage: Stage, known: list[str] | None) -> list[str] | None:
         return _without(known, list(kind.removes(spec)) or [path for path, v in leaves(spec) if not flag(v)])
     values = dict(leaves(spec)) if name in SETTERS else kind.sets(spec)
     return _without(_outermost([*known, *values]), [path for path in values if values[path] == "$$REMOVE"])
+
+
+def _gives(path: str, value: Any, known: list[str] | None) -> bool:
+    """Whether an entry of an inclusion can give a field. Including one that the input lacks gives none."""
+    if flag(value):
+        return known is None or any(overlap(path, each) for each in known)
+    return flag(value) is not False and value != "$$REMOVE"
 
 
 def _without(paths: list[str], removed: list[str]) -> list[str]:
