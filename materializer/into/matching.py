@@ -12,7 +12,10 @@ from storage.values import raw
 from storage.values.raw import Encoded, Key, Tagged, Wrapped
 
 BLOCKED = Tagged(b"")
-"""Stands for the value at a path that leads through something other than a document."""
+"""Stands for the value at a path that leads through something other than a document.
+
+In a row's values it stands only for an array, whose elements no field of a document can take.
+"""
 
 Values: TypeAlias = tuple[Tagged | None, ...]
 """One for each of some paths, as bytes, so that 5 differs from 5.0 and "a" from "A". None is missing."""
@@ -40,6 +43,8 @@ class Held(NamedTuple):
     values: Values
 
     def differs_from(self, wanted: Values) -> bool:
+        if BLOCKED in wanted:
+            return True
         return self.values != wanted and tuple(value or None for value in self.values) != wanted
 
 
@@ -79,7 +84,12 @@ class Matcher:
         """Give what a row's documents are found by, and the values that they should have."""
         top = raw.fields(row)
         values = _values(top, self._fields)
-        return self.match(_values(top, self._on), tenant), tuple(value or None for value in values)
+        if BLOCKED in values:
+            values = tuple(
+                value or (BLOCKED if _leads_into_elements(top, path) else None)
+                for path, value in zip(self._fields, values, strict=True)
+            )
+        return self.match(_values(top, self._on), tenant), values
 
     def match(self, on: Values, tenant: str) -> Match | None:
         """A missing field or an array matches nothing, and nor does null in any field but `_id`."""
@@ -110,6 +120,11 @@ def _split(paths: Sequence[str]) -> list[list[bytes]]:
 
 def _values(top: Mapping[bytes, Tagged], paths: Sequence[Sequence[bytes]]) -> Values:
     return tuple([top.get(path[0]) if len(path) == 1 else _inside(top, path) for path in paths])
+
+
+def _leads_into_elements(top: Mapping[bytes, Tagged], path: Sequence[bytes]) -> bool:
+    on_the_way = filter(None, (_inside(top, path[:end]) for end in range(1, len(path))))
+    return any(raw.kind_of(each) == raw.ARRAY and any(raw.items(each)) for each in on_the_way)
 
 
 def _inside(top: Mapping[bytes, Tagged], path: Sequence[bytes]) -> Tagged | None:

@@ -87,8 +87,8 @@ class Writer:
     async def write(self, edits: Sequence[Edit]) -> Outcome:
         outcome, possible = Outcome(), []
         for edit in edits:
-            if path := self._blocked_path(edit):
-                outcome.refused[edit.document.id] = f"a field on the way to {path!r} holds no document"
+            if cause := self._obstacle(edit):
+                outcome.refused[edit.document.id] = cause
             else:
                 possible.append(edit)
         alike = map_reduce(
@@ -155,11 +155,16 @@ class Writer:
             {b"q": raw.nested(query), b"u": change, b"multi": raw.tagged(True), b"hint": _ON_ID}
         )
 
-    def _blocked_path(self, edit: Edit) -> str | None:
-        if BLOCKED not in edit.document.values:
+    def _obstacle(self, edit: Edit) -> str | None:
+        """Say why a dotted path cannot be written, if one cannot."""
+        if BLOCKED not in edit.document.values and BLOCKED not in edit.wanted:
             return None
-        fields = zip(self.matcher.owned.fields, edit.document.values, edit.wanted, strict=True)
-        return next((path for path, old, new in fields if new and old == BLOCKED), None)
+        for path, old, new in zip(self.matcher.owned.fields, edit.document.values, edit.wanted, strict=True):
+            if new == BLOCKED:
+                return f"its row has an array on the way to {path!r}"
+            if new and old == BLOCKED:
+                return f"a field on the way to {path!r} holds no document"
+        return None
 
 
 def _holds(value: Tagged | None) -> Tagged:

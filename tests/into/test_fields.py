@@ -181,6 +181,25 @@ async def test_a_document_that_refuses_is_a_failure_under_on_error(harness, db, 
     assert await harness.views.failures("counts") == []
 
 
+@pytest.mark.soak
+async def test_a_row_with_an_array_on_the_way_to_a_field_is_a_failure(harness, db):
+    await db.customers.insert_one({"_id": 1, "name": "Ada"})
+    await db.orders.insert_many([{"_id": 1, "customer": 1}, {"_id": 2, "customer": 9}])
+    invoices = [{"_id": 1, "who": {"name": "Ada"}}, {"_id": 2}]
+    await db.invoices.insert_many(invoices)
+    await harness.start()
+    (join, unwind, _), name = NAMES["pipeline"], {"$project": {"who.name": 1}}
+    view = {**NAMES, "into": {"collection": "invoices"}}
+    await harness.views.declare({**view, "pipeline": [join, name]})
+    assert "its row has an array on the way to 'who.name'" in (await error_of(harness, "names")).cause
+    assert [each.key for each in await harness.views.failures("names")] == [1]
+    assert await db.invoices.find().to_list() == invoices
+
+    await harness.views.declare({**view, "pipeline": [join, unwind, name]})
+    await settled(harness, "names")
+    assert await db.invoices.find().to_list() == invoices
+
+
 async def test_bad_data_on_either_side_stops_only_its_tenant(harness, db):
     await db.posts.insert_many({"_id": n, "shop": shop} for n, shop in enumerate("aabc"))
     await db.comments.insert_many({"post": n, "shop": shop, "stars": 1} for n, shop in enumerate("aabc"))
