@@ -11,7 +11,7 @@ from tenacity import stop_after_attempt, wait_fixed
 from materializer.client.reports import unknown
 from materializer.client.view_storage import form_of
 from materializer.errors import ViewError
-from materializer.into.purging import purge_fields
+from materializer.into.purging import forget_fields_given_up, purge_fields
 from materializer.into.record import read_record
 from materializer.records import ERASED, SETS, TARGETS, VIEWS
 from materializer.targets.freeze_record import forget_rules
@@ -51,6 +51,7 @@ async def remove(db: Database, name: str, *, purge: bool) -> None:
     record = await record_to_purge(db, name) if purge else None
     if record is not None and record["form"] == "versioned":
         await _refuse_if_written(db, name, record)
+    await forget_fields_given_up(db, name)
     was_declared = (await resolved(bookkeeping(db, VIEWS).delete_one({"_id": {"$eq": name}}))).deleted_count
     fields = await read_record(db, name) if purge else None
     if not was_declared and record is None and fields is None:

@@ -11,7 +11,7 @@ from more_itertools import chunked, map_reduce
 
 from materializer.client.view_storage import form_of, rows_filter
 from materializer.errors import ViewError
-from materializer.into.purging import purge_fields
+from materializer.into.purging import purge_fields, still_owned
 from materializer.into.record import Record, read_records
 from materializer.records import TARGETS, VIEWS
 from materializer.records.heartbeats import members
@@ -73,8 +73,9 @@ async def survey(db: Database) -> Installation:
     others = set(await bookkeeping(db, COLLECTIONS).distinct("_id")).difference(targets)
     shared = [] if others or not written else [LOGS, COLLECTIONS, CONSUMERS]
     own = {name for name in existing if name.startswith(_OWN_PREFIX)}
-    declared = await find(bookkeeping(db, VIEWS), {}, projection=["_id", "into"])
-    keeping = [name_of_id(each["_id"]) for each in declared if each.get("into")]
+    declared = await find(bookkeeping(db, VIEWS), {})
+    by_name = {name_of_id(each["_id"]): each for each in declared}
+    keeping = await read_records(db, {"_id": {"$in": list(by_name)}})
     return Installation(
         sorted(name_of_id(each["_id"]) for each in declared),
         {
@@ -84,7 +85,7 @@ async def survey(db: Database) -> Installation:
         },
         sorted(written & of_applications),
         sorted(own | existing.intersection([*shared, *map(tombstones_of, targets)])),
-        await read_records(db, {"_id": {"$in": keeping}}),
+        [left for each in keeping if (left := still_owned(each, by_name[each.view], db.name))],
     )
 
 

@@ -76,6 +76,32 @@ async def test_a_purge_leaves_fields_that_the_view_no_longer_owns(harness, db, p
 
 
 @pytest.mark.soak
+@pytest.mark.parametrize(
+    ("into", "by_uninstall", "left"),
+    [
+        (None, False, {"commentCount": 3, "stars": {"0": 3}}),
+        ({"collection": "posts", "fields": ["stars.0"]}, False, {"commentCount": 3, "stars": {}}),
+        ({"collection": "others"}, True, {"commentCount": 3, "stars": {"0": 3}}),
+        ({"collection": "posts"}, True, {"stars": {}}),
+    ],
+)
+async def test_a_purge_leaves_arrays_and_what_an_edit_gave_up_while_no_daemon_ran(
+    cli, harness, db, posts, into, by_uninstall, left
+):
+    await posts.update_one({"_id": 0}, {"$set": {"stars": [7]}})
+    pipeline = [*COUNTING, {"$project": {"commentCount": 1, "stars.0": "$commentCount"}}]
+    await harness.start()
+    await harness.views.declare({**COUNTS, "pipeline": pipeline})
+    await settled(harness)
+    await harness.stop()
+    await harness.views.declare({**COUNTS, "pipeline": pipeline, "into": into})
+    command = ["uninstall", "--yes"] if by_uninstall else ["remove", "counts"]
+    assert (await cli(*command, "--purge")).status == 0
+    assert await posts.find_one(3, {"_id": 0, "title": 0}) == left
+    assert (await posts.find_one(0))["stars"] == [7]
+
+
+@pytest.mark.soak
 async def test_the_blocking_client_finds_no_false_difference_under_writes(harness, uri, db, posts):
     def work():
         with MongoClient(uri) as client:
