@@ -300,8 +300,9 @@ class Engine:
         cause: Cause = next((each.cause for each in fully_dirty.values()), "cheaper")
         if self.plan.reads_the_past and fully_dirty.keys() & set(self.plan.nodes[0].operators):
             raise Rebuild(cause)
-        # A build has to be followed by steps, or steady writes would keep the view from ever being whole.
-        if was_whole and self.lease.right_at and await is_cheaper_to_build(step.context, state, self._limits):
+        # Under steady writes, builds must keep neither this view nor those that move with it from an `as_of`.
+        may_build = was_whole and self.lease.right_at and not request.turn.is_tied
+        if may_build and await is_cheaper_to_build(step.context, state, self._limits):
             raise Rebuild(cause)
         if fully_dirty:
             request.fell_back(cause)

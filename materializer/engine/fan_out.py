@@ -4,6 +4,8 @@ from materializer.engine.context import StepContext
 from materializer.engine.limits import StepLimits
 from materializer.engine.state import ViewState
 
+_WORTH_A_BUILD = 20_000
+"""For fewer documents, making collections costs more than it saves."""
 _STEP_COST = 3
 """Taking a document through a table in steps costs about as much as the server takes to build so many."""
 
@@ -21,7 +23,7 @@ async def is_cheaper_to_build(context: StepContext, state: ViewState, limits: St
     for node, dirty in zip(nodes, state.dirty, strict=True):
         if node.edges:
             reached += await node.head.keys.size(context, limits.largest) if dirty.is_all else len(dirty.keys)
-    if reached <= limits.rows:
+    if reached < _WORTH_A_BUILD:
         return False
     bound = reached * _STEP_COST
     return sum([await node.head.keys.size(context, bound) for node in nodes if node.head.watches]) < bound

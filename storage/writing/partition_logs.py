@@ -171,7 +171,7 @@ class PartitionLogs:
         replace: bool,
         withheld: Collection[str],
         unlogged: Sequence[Write],
-        find_shared: FindShared | None,
+        find_shared: FindShared | None = None,
     ) -> None:
         """`shared` has the fields of the shared mark, with the `as_of` for all logs but the `withheld`."""
         states = await self.states((log.id for log, _ in changes), find_shared)

@@ -87,6 +87,7 @@ async def test_an_argument_that_is_not_utf_8_is_wrong_usage(cli):
     assert "not UTF-8" in result.err
 
 
+@pytest.mark.soak
 async def test_names_and_errors_stay_text_on_a_terminal(cli, harness, db, monkeypatch):
     name = "[/bold]:smile:\x1b]0;title\x07\x9b\n"
     await harness.start()

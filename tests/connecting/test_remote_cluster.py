@@ -61,6 +61,7 @@ def cluster(servers, monkeypatch):
     return servers
 
 
+@pytest.mark.soak
 async def test_the_readmes_example_runs_through_an_srv_uri(cluster, spawn, tmp_path):
     async with AsyncMongoClient(cluster.uri()) as client:
         await client.shop.orders.insert_many(map(dict, ORDERS))

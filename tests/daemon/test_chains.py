@@ -53,6 +53,7 @@ async def test_a_view_waits_while_its_input_is_half_written(harness, db):
     assert total.rows["null"]["amount"] == 936
 
 
+@pytest.mark.soak
 async def test_a_view_of_two_inputs_steps_once_when_the_slower_has_come(harness, db):
     await db.orders.insert_many(orders(3))
     daemon = await harness.start()
@@ -79,6 +80,7 @@ async def restart_as_after_a_kill(harness, db):
     await harness.start()
 
 
+@pytest.mark.soak
 async def test_a_sum_of_one_partition_takes_no_other_partition_s_commit_for_its_input_s(harness, db):
     await db.orders.insert_many({"_id": n, "_part": "pq"[n % 2], "amount": 1} for n in range(1, 5))
     await harness.start()
@@ -95,6 +97,7 @@ async def test_a_sum_of_one_partition_takes_no_other_partition_s_commit_for_its_
     assert (await db.total.find_one())["amount"] == 1102
 
 
+@pytest.mark.soak
 async def test_a_view_that_committed_along_with_its_input_resumes_with_no_rebuild(harness, db):
     await db.orders.insert_many(orders(9))
     await harness.start()
@@ -213,6 +216,7 @@ def test_a_group_or_a_chain_past_its_limit_is_refused():
     assert not Ties(dict(list(group.items())[:100])).refusals()
 
 
+@pytest.mark.soak
 async def test_a_time_series_is_joined_with_an_input_at_a_time_when_that_is_right(harness, db):
     await db.orders.insert_many(orders(3))
     await db.create_collection("readings", timeseries={"timeField": "at"})

@@ -73,9 +73,7 @@ async def test_a_small_step_writes_no_status_until_a_client_waits(harness, db):
     await harness.start(lease="1s")
     statuses, daemons = db["materializer.status"], db["materializer.daemons"]
     term = (await eventually(lambda: db["materializer.leases"].find_one({"holder": {"$ne": None}})))["term"]
-    await eventually(lambda: statuses.find_one({"term": term}))
-    await delivered(db)
-    before = await statuses.find_one()
+    before = await eventually(lambda: statuses.find_one({"term": term}))
     async with db.client.start_session() as session:
         await db.orders.update_one({"_id": 0}, {"$inc": {"amount": 1}}, session=session)
         written = session.operation_time

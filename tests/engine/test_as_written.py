@@ -36,6 +36,7 @@ async def assert_follows(harness, daemon, pipelines, *writes, **fields):
     return copies
 
 
+@pytest.mark.soak
 async def test_an_array_that_is_cut_down_is_whole_for_the_other_fields_of_that_stage(harness, db, daemon):
     await db.orders.insert_many({"_id": n, "c": 1, "v": n, "u": n % 4} for n in range(5))
     pipelines = {
@@ -169,6 +170,7 @@ async def test_joins_by_odd_values_are_traced(harness, db, daemon, indexed):
     await assert_follows(harness, daemon, pipelines, *writes)
 
 
+@pytest.mark.soak
 async def test_a_joined_array_has_one_order_whatever_plan_the_server_takes(harness, db, daemon):
     await db.tags.insert_many({"_id": n * 7 % 50, "kind": n % 3} for n in range(50))
     await db.tags.create_index("kind")
@@ -330,6 +332,7 @@ async def test_verify_leaves_out_what_is_skipped_of_a_joined_collection(harness,
         assert verification and verification.skipped == 1, name
 
 
+@pytest.mark.soak
 async def test_verify_breaks_ties_as_the_view_does(harness, db, daemon):
     await db.orders.insert_many({"_id": n * 7 % 12, "org": "t", "c": n % 2, "v": n} for n in range(12))
     totals, three = group("$v", n=COUNT, v={"$max": "$v"}), {"$limit": 3}

@@ -117,7 +117,7 @@ NUMBERS = [3, Int64(2**40), 0.5, Decimal128("0.25")]
 
 
 @pytest.mark.parametrize("build_range", [100, 9], ids=["at once", "in ranges"])
-@pytest.mark.first_case
+@pytest.mark.soak
 async def test_numbers_of_mixed_types_are_added_and_taken_away(harness, db, build_range):
     """Each field starts with one type. Customer 0 has no other, and each of the rest has one more."""
     fields = {f"n{index}": number for index, number in enumerate(NUMBERS)}
@@ -168,6 +168,7 @@ async def test_a_rerun_of_several_batches_writes_what_differs_and_finds_duplicat
     assert (await harness.until_state("view", "errored")).error_code == "duplicate_key"
 
 
+@pytest.mark.soak
 async def test_a_build_under_writes_outlasts_a_snapshot_window_of_five_seconds():
     """Each order's join yields once and is then held for 25 ms, so one pass takes 8 s on any machine."""
     parameters = {

@@ -65,7 +65,7 @@ async def change_everything(db):
 
 @pytest.mark.parametrize(
     ("views", "indexed"),
-    [(OF_ORDERS, False), pytest.param(OF_JOINS, True, marks=pytest.mark.soak), (OF_JOINS, False)],
+    [(OF_ORDERS, False), *(pytest.param(OF_JOINS, each, marks=pytest.mark.soak) for each in (True, False))],
     ids=["of one collection", "joins with indexes", "joins with no index"],
 )
 async def test_one_write_costs_the_same_at_ten_times_the_data(uri, client, views, indexed):

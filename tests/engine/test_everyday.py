@@ -17,6 +17,7 @@ VIEWS = 12
 
 @pytest.mark.first_case
 @pytest.mark.parametrize("seed", range(30))
+@pytest.mark.soak
 async def test_everyday_pipelines_equal_aggregate(harness, db, daemon, seed):
     random = Random(seed)
     for name in ("orders", "shops"):

@@ -77,7 +77,7 @@ async def try_seed(uri, client, seed, *, builds=True):
     return await try_out(uri, client, views, random, 3, builds=builds, **CONDITIONS[seed % len(CONDITIONS)])
 
 
-@pytest.mark.parametrize("seed", [*soak_but(range(-len(CONDITIONS), len(CONDITIONS)), -5, 3), *FAILED_BEFORE])
+@pytest.mark.parametrize("seed", [*soak_but(range(-len(CONDITIONS), len(CONDITIONS)), -5), *FAILED_BEFORE])
 async def test_generated_views_equal_aggregate_at_every_as_of(uri, client, seed):
     builds = seed not in (-5, *FAILED_BEFORE)  # those would make `make test` a minute longer
     trial = await try_seed(uri, client, seed, builds=builds)

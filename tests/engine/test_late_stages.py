@@ -1,5 +1,7 @@
 """What follows a `$group` must only ever see whole groups, and a build must end."""
 
+import pytest
+
 from storage import DocumentStorage
 
 TOP = [{"$sort": {"total": -1, "_id": 1}}, {"$limit": 2}]
@@ -15,6 +17,7 @@ async def test_a_stage_that_would_fail_on_a_partial_sum_waits_for_the_whole(harn
     await harness.check(copy)
 
 
+@pytest.mark.soak
 async def test_a_build_ends_although_each_of_its_steps_meets_a_change_that_costs_a_rerun(harness, db):
     await db.orders.insert_many({"_id": n, "customer": n % 3, "amount": n} for n in range(20))
     await harness.start(build_range=2)

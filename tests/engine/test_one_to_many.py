@@ -85,15 +85,16 @@ async def test_a_joined_document_that_fails_stops_the_view(harness):
     await eventually(lambda: harness.db[copy.view["_id"]].find_one({"_id": 0, "reviews.stars": 10}))
 
 
+@pytest.mark.soak
 async def test_a_change_that_most_documents_join_builds_the_tables_and_steps_follow(harness):
     db = harness.db
-    await fill(db, 40)
+    await fill(db, 10_500)
     by_land = [
         {"$lookup": {**AUTHOR, "localField": "author"}},
         {"$group": {"_id": "$author.land", "n": {"$sum": 1}}},
     ]
     copy = await harness.declare(by_land, source="reviews")
-    daemon = await harness.start(max_transaction_rows=10)
+    daemon = await harness.start()
     await harness.check(copy)
     await db.authors.update_one({"_id": 0}, {"$set": {"land": 7}})
     await harness.check(copy)
@@ -129,6 +130,7 @@ async def fill_events(db, size):
     )
 
 
+@pytest.mark.soak
 async def test_a_whole_document_in_let_an_age_as_a_double_and_local_days_are_no_reruns(uri, client):
     async def write(db):
         await db.orders.insert_one({"kind": 1, "zone": "Europe/Oslo", "at": datetime.now(UTC)})

@@ -47,6 +47,7 @@ async def test_now_is_the_as_of_and_moves_on_refresh_every(harness):
     assert cuts[0] < cuts[1]
 
 
+@pytest.mark.soak
 async def test_min_interval_holds_the_next_rerun_back(harness):
     clock = ManualClock()
     await harness.db.create_collection("orders")
@@ -80,6 +81,7 @@ async def test_a_run_past_its_timeout_is_an_error_of_the_view(harness, daemon, c
 
 
 @pytest.mark.parametrize("pipeline", [[], [BY_CUSTOMER]], ids=["rows", "delta"])
+@pytest.mark.soak
 async def test_passing_max_rows_is_an_error_that_keeps_the_rows(harness, daemon, pipeline):
     orders = harness.db.orders
     await orders.insert_many([{"customer": 1}, {"customer": 2}])

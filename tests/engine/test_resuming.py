@@ -58,6 +58,7 @@ async def builds(db):
 
 @pytest.mark.parametrize("lives", [[1, 4], pytest.param([1] * 40, marks=pytest.mark.soak)], ids=len)
 @pytest.mark.timeout(900)
+@pytest.mark.soak
 async def test_a_build_and_a_large_change_resume_after_any_transaction(harness, db, lives):
     await kinds.stock(db, 24)
     copies, begun = await kinds.declare(harness), None

@@ -136,6 +136,7 @@ async def assert_built_as_steps_would(harness, kinds):
 
 
 @pytest.mark.parametrize("first", range(3))
+@pytest.mark.first_case
 async def test_the_server_builds_what_steps_would(harness, db, first):
     kinds = dict(list({**KINDS, "top": TOP_N}.items())[first::3])
     await stock(db)
@@ -194,6 +195,7 @@ NANS = [struct.unpack("<d", struct.pack("<Q", 0x7FF8 << 48 | bits))[0] for bits 
 
 
 @pytest.mark.parametrize("build_range", [2, 100], ids=["on the server", "by steps"])
+@pytest.mark.soak
 async def test_keys_that_are_missing_or_have_several_encodings_come_and_go(harness, db, build_range):
     others = [{}, {}, {"v": 5}, {"v": 5.0}, *({"v": each} for each in NANS)]
     await db.orders.insert_many({"_id": n, **other} for n, other in enumerate(others))

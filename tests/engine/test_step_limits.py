@@ -61,6 +61,7 @@ async def test_a_joined_document_that_half_the_rows_join_is_followed_in_bounded_
     assert_no_hidden_fault(daemon)
 
 
+@pytest.mark.soak
 async def test_a_rebuild_meets_the_existing_rows_in_bounded_steps(harness, db):
     await kinds.stock(db, ORDERS)
     copies = await kinds.declare(harness, "scan", "sums")

@@ -57,6 +57,7 @@ async def test_rows_leave_at_their_time_with_no_write_and_the_view_then_sleeps(h
     assert metric(daemon, "runs_total") == runs
 
 
+@pytest.mark.soak
 async def test_a_crossing_while_no_daemon_runs_is_made_up_for_with_no_rebuild(harness):
     await harness.db.create_collection("orders")
     copy = await harness.declare([OPEN, BY_CUSTOMER])
@@ -153,6 +154,7 @@ async def test_a_join_reaches_old_slices_but_none_that_has_lost_measurements(har
             ]
 
 
+@pytest.mark.soak
 async def test_the_clock_reaches_groups_whose_measurements_are_gone(harness, daemon):
     db, now = harness.db, datetime.now(UTC)
     await db.create_collection("readings", timeseries={"timeField": "at"})

@@ -19,6 +19,7 @@ def origin():
         server.shutdown()
 
 
+@pytest.mark.soak
 async def test_the_page_follows_a_view_across_a_restart_of_the_listener(harness, db, origin):
     await db.orders.insert_one({"customer": "a", "amount": 1})
     daemon = await harness.start()

@@ -57,6 +57,7 @@ COMMANDS = {
     "injected",
     [pytest.param(ERRORS, id="retriable"), pytest.param(MORE_ERRORS, id="others", marks=pytest.mark.soak)],
 )
+@pytest.mark.soak
 async def test_each_passing_error_at_each_kind_of_command_costs_only_a_retry(server, client, db, injected):
     async def go_through(errors, own):
         await own.orders.insert_many({"_id": n, "customer": n % 3, "amount": n} for n in range(9))

@@ -329,6 +329,7 @@ async def test_a_rebuild_removes_old_rows_after_a_refused_range_and_a_change_to_
     assert refused and len(fills) > 4
 
 
+@pytest.mark.soak
 async def test_a_collection_that_is_dropped_while_it_is_filled_is_not_adopted(harness, db, proxy):
     await few_orders(db)
     copy, fills = await harness.declare(LATEST), []

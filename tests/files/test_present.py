@@ -150,6 +150,7 @@ async def test_the_server_finds_what_the_script_would(read, db):
             assert 0 < len(expected) < len(documents)
 
 
+@pytest.mark.soak
 async def test_a_bound_is_incremental_and_follows_the_clock_through_arrays(read, harness, db):
     now, far = datetime.now(UTC), datetime(2099, 1, 1)
     await db.events.create_index("installments.due")

@@ -79,6 +79,7 @@ async def test_every_strategy_equals_the_server_through_a_migration_and_transact
     ],
     ids=["some", "all"],
 )
+@pytest.mark.soak
 async def test_the_server_builds_from_sharded_sources_what_steps_would(harness, db, names):
     admin, kinds = db.client.admin, {name: builds.KINDS[name] for name in names}
     await admin.command("enableSharding", db.name, primaryShard="shard0")
@@ -139,6 +140,7 @@ async def test_as_of_is_withheld_while_the_commits_cannot_be_listed(harness, db)
     await harness.check(copy)
 
 
+@pytest.mark.soak
 async def test_an_open_transaction_holds_up_no_view(harness, db):
     copies, _ = await some_views(harness, "totals")
     async with db.client.start_session() as session, await session.start_transaction():

@@ -45,6 +45,7 @@ async def test_under_transactions_and_edits(harness, trial):
 
 
 @seeds(100, 20, quick=100)
+@pytest.mark.soak
 async def test_with_changes_that_need_several_transactions(harness, trial, seed):
     await trial.declare()
     await harness.start(**TINY)

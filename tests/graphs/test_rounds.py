@@ -45,7 +45,7 @@ def reads_rates(call):
 
 
 @pytest.mark.parametrize("is_building", [False, True], ids=["slow", "building"])
-@pytest.mark.first_case
+@pytest.mark.soak
 async def test_a_view_whose_read_does_not_end_holds_up_no_other(harness, proxy, is_building):
     others = await declare_chain(harness)
     await harness.start()

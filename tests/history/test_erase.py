@@ -106,6 +106,7 @@ async def test_erase_says_why_it_cannot_and_leaves_no_filter_behind(harness):
     [({"partition_by": "org"}, [{"$set": {"day": "$_id.day"}}, {"$unset": "_id"}]), ({}, [])],
     ids=["former _id", "own _id"],
 )
+@pytest.mark.soak
 async def test_a_thaw_does_not_count_erased_rows_and_a_purge_forgets_them(harness, cli, options, stages):
     db, view = harness.db, daily(freeze={"field": "day"} if stages else None, **options)
     await stock(db)

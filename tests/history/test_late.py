@@ -127,6 +127,7 @@ async def test_inserts_and_updates_are_counted_until_the_listed_commands_take_th
     ids=["100", "one", "7", "more than a step holds"],
 )
 @pytest.mark.parametrize("exists", [True, False], ids=["empty", "missing"])
+@pytest.mark.soak
 async def test_an_import_into_an_empty_source_is_late_however_it_is_batched(harness, batch, settings, exists):
     db = harness.db
     await db.events.drop()
@@ -143,6 +144,7 @@ async def test_an_import_into_an_empty_source_is_late_however_it_is_batched(harn
     await assert_right(harness, VIEW)
 
 
+@pytest.mark.soak
 async def test_every_shape_of_pipeline_tells_of_a_late_document(harness, cli):
     db = harness.db
     await db.users.insert_one({"_id": "ann"})
@@ -350,6 +352,7 @@ async def test_a_bad_document_hides_no_late_one_and_a_lost_reply_counts_none_twi
     assert (status.late, status.skipped) == (2, 1)
 
 
+@pytest.mark.soak
 async def test_a_time_series_tells_of_late_measurements_by_its_rows(harness, cli):
     db = harness.db
     await db.create_collection("readings", timeseries={"timeField": "at"}, expireAfterSeconds=8 * 86400)
@@ -364,6 +367,7 @@ async def test_a_time_series_tells_of_late_measurements_by_its_rows(harness, cli
     await assert_right(harness, view)
 
 
+@pytest.mark.soak
 async def test_a_first_build_marks_the_day_that_has_begun_to_expire(harness, cli):
     await harness.db.events.insert_many(
         [event(0), event(7), {**event(8), "at": TODAY - timedelta(days=7, seconds=1)}]

@@ -5,6 +5,8 @@ The rules are of seconds, so that the tests can watch that happen.
 
 from datetime import UTC, datetime, timedelta
 
+import pytest
+
 from materializer import ViewStorage
 from tests.support.harness import PATIENCE, eventually
 
@@ -18,6 +20,7 @@ def view(name, after=AFTER, **fields):
     return {"_id": name, "source": "events", "pipeline": BY_TIME, "freeze": rule, **fields}
 
 
+@pytest.mark.soak
 async def test_no_outage_edit_or_move_loses_a_write_or_a_frozen_row(harness):
     db, views = harness.db, harness.views
     now = datetime.now(UTC).replace(microsecond=0)

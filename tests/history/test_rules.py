@@ -178,6 +178,7 @@ async def test_apply_and_the_daemon_refuse_months_that_outlast_their_documents(h
 
 
 @pytest.mark.parametrize("key", [trunc("day"), pytest.param(text("%Y-%m-%d"), marks=pytest.mark.soak)])
+@pytest.mark.soak
 async def test_verify_and_a_preview_pass_over_a_bad_document_under_a_frozen_row(harness, key):
     db, now = harness.db, datetime.now(UTC)
     await db.events.create_index("at", expireAfterSeconds=30 * DAY)

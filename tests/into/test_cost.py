@@ -1,5 +1,7 @@
 """By the profiler, one write costs the documents that it affects, and the daemon's own cost nothing."""
 
+import pytest
+
 from materializer.records import DAEMONS, INTO
 from tests.into.blog import COUNTS, NAMES, examined, modified, on, profiled, settled
 from tests.support.harness import eventually, metric
@@ -22,6 +24,7 @@ async def grow(db, start, end):
     await db.comments.insert_many({"post": n} for n in range(start, end))
 
 
+@pytest.mark.soak
 async def test_one_write_costs_the_same_at_two_sizes(harness, db):
     daemon = await harness.start()
     await db.posts.create_index("author")

@@ -106,6 +106,7 @@ async def test_a_circle_through_the_tenant_field_is_refused(db, tenants):
     assert {name: each.code for name, each in refusals.items()} == {"counts": "cycle", "v": "cycle"}
 
 
+@pytest.mark.soak
 async def test_rivals_circles_and_unfit_collections_are_refused_beforehand_and_by_the_daemon(
     harness, db, posts
 ):

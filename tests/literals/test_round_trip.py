@@ -70,5 +70,6 @@ def test_canonical_extended_json_reads_back_as_json_and_as_yaml(pipeline):
 
 @quick
 @given(pipelines)
+@pytest.mark.soak
 def test_mongosh_literals_read_back(pipeline):
     assert encoded(parse_pipeline(as_mongosh(pipeline))) == encoded(pipeline)

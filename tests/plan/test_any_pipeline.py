@@ -4,6 +4,8 @@ from collections import defaultdict
 from contextlib import suppress
 from random import Random
 
+import pytest
+
 from materializer import ViewError
 from materializer.plan import Facts, Setting, make_plan, printed
 from materializer.views.definition import Definition
@@ -27,6 +29,7 @@ def mistyped(value, random):
     return copy
 
 
+@pytest.mark.soak
 def test_a_mistyped_pipeline_gets_a_plan_or_a_message():
     random, planned = Random(1), 0
     for view in [*TYPICAL, *BORDERLINE, *(view for views in VIEWS.values() for view in views)] * 15:

@@ -90,10 +90,11 @@ async def test_the_status_names_the_document_and_the_log_only_the_view(harness):
         await harness.start()
         failure = await stopped_at(harness, "view")
     assert "the bad one" in failure.subject and "orders" in failure.subject
-    assert any(event.get("view") == "view" and "error" in event for event in log)
+    assert any((event["event"], event.get("view")) == ("view_errored", "view") for event in log)
     assert "the bad one" not in str(log) and "twelve" not in str(log)
 
 
+@pytest.mark.soak
 async def test_a_bad_order_among_20000_costs_few_reads_once_it_is_known_and_later_writes_arrive(
     harness, daemon
 ):
@@ -125,6 +126,7 @@ async def test_a_bad_order_among_20000_costs_few_reads_once_it_is_known_and_late
     [pytest.param({}, marks=pytest.mark.soak), {"build_range": 7, "max_transaction_rows": 4}],
     ids=["whole", "in parts"],
 )
+@pytest.mark.soak
 async def test_a_view_that_skips_equals_its_pipeline_without_what_fails_now(harness, limits):
     db, random, bad = harness.db, Random(1), {0, 13, 14, 29}
     await stock(db)

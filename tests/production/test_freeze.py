@@ -81,6 +81,7 @@ async def until(harness, moment):
     [pytest.param({}, marks=pytest.mark.soak), {"build_range": 6, "max_transaction_rows": 5}],
     ids=["whole", "in parts"],
 )
+@pytest.mark.soak
 async def test_nothing_but_a_thaw_changes_a_frozen_row(harness, limits):
     db, client = harness.db, harness.views
     await stock(db)
@@ -139,6 +140,7 @@ async def test_an_edit_of_the_rule_or_a_removal_unfreezes_nothing_but_a_purge_do
     assert (await harness.views.verify("view")).frozen == 0
 
 
+@pytest.mark.soak
 async def test_tables_drop_what_only_frozen_rows_need_and_its_expiry_reads_no_document(harness, daemon):
     db = harness.db
     await stock(db, each=200)
@@ -185,6 +187,7 @@ async def test_a_row_freezes_at_its_time_with_no_write(harness, daemon):
     assert await rows_of(harness, "view") == [{"_id": {"day": at}, "n": 2}]
 
 
+@pytest.mark.soak
 async def test_after_an_outage_a_row_catches_up_unless_its_documents_may_have_expired(harness):
     db = harness.db
     for name, life in (("doomed", 101), ("safe", 3600)):
@@ -231,6 +234,7 @@ async def test_explain_warns_of_a_ttl_index_that_would_shrink_rows(harness, fiel
     assert set(explanation.warnings) <= set(explanation.advice)
 
 
+@pytest.mark.soak
 async def test_a_thaw_from_before_the_rule_does_not_thaw_a_later_build(harness, daemon):
     db = harness.db
     await stock(db)
@@ -243,6 +247,7 @@ async def test_a_thaw_from_before_the_rule_does_not_thaw_a_later_build(harness, 
     assert_same_rows(await rows_of(harness, "view"), rows)
 
 
+@pytest.mark.soak
 async def test_an_unfinished_build_in_another_target_thaws_nothing_in_this_one(harness):
     db = harness.db
     await stock(db)

@@ -36,6 +36,7 @@ async def outlast_the_window(db):
     await forget_the_past(db)
 
 
+@pytest.mark.soak
 async def test_after_an_outage_or_a_pause_only_what_changed_is_read(harness):
     db, views = harness.db, harness.views
     copies = await declare_all(harness)

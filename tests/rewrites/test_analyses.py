@@ -60,6 +60,7 @@ def test_the_examples_run(module):
     assert doctest.testmod(module).failed == 0
 
 
+@pytest.mark.soak
 def test_each_stage_does_what_the_table_says(bench, steps):
     for stage, given, output in steps:
         kind, stages = kind_of(stage), rewrites.guards_first([stage])
@@ -211,6 +212,7 @@ def test_a_limit_that_is_said_only_to_rise_never_falls(bench):
     assert min(falling, rising) >= 20
 
 
+@pytest.mark.soak
 def test_a_joined_document_has_a_leaf_in_common_with_the_one_that_joins_it(bench):
     random = Random(1)
 

@@ -81,6 +81,7 @@ async def test_a_target_may_have_the_name_of_its_source(harness, shop):
 @pytest.mark.first_case
 @pytest.mark.parametrize("fields", [{}, {"together": "all"}, {"mode": "rerun"}, {"on_error": "skip"}])
 @pytest.mark.parametrize("settings", [{}, {"max_transaction_rows": 2}])
+@pytest.mark.soak
 async def test_a_chain_is_joined_with_the_source_s_collections(harness, db, shop, fields, settings):
     there = {"source_database": shop.name, **fields}
     await harness.start(**settings)

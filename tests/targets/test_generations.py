@@ -186,6 +186,7 @@ async def test_a_view_that_began_with_generations_gets_a_whole_change_log(harnes
     assert {"_seq_1", "_key_1"} <= set(await db.view.index_information())
 
 
+@pytest.mark.soak
 async def test_purging_removes_every_generation_of_one_partition(harness, db, orders):
     await orders.insert_one({"_part": "u", "n": 1})
     await harness.start()
@@ -205,7 +206,7 @@ async def test_purging_removes_every_generation_of_one_partition(harness, db, or
 
 
 @pytest.mark.parametrize("form", ["generations", "versioned"])
-@pytest.mark.first_case
+@pytest.mark.soak
 async def test_views_are_read_alike_through_pymongo_motor_and_a_blocking_client(
     harness, db, uri, orders, form
 ):

@@ -45,6 +45,7 @@ async def assert_no_duplicate_has_an_as_of(copy):
         [9, 8, 7, 6, 5, 4, 3, 2, 1, 10],  # with a row that does not change
     ],
 )
+@pytest.mark.soak
 async def test_a_real_duplicate_in_a_large_change_leaves_the_unique_index(harness, db, values):
     await db.orders.insert_many({"_id": n, "n": n} for n in range(11))
     copy = await harness.declare(ROWS, indexes=UNIQUE)

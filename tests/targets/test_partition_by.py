@@ -117,6 +117,7 @@ async def test_tenants_appear_and_empty_by_themselves_and_nobody_else_writes_the
     await DocumentStorage(db, "view", partition="unseen").set("key", {})
 
 
+@pytest.mark.soak
 async def test_a_write_costs_the_same_with_ten_times_the_tenants(harness):
     db, costs = harness.db, []
     await stock(db, range(10))
@@ -222,6 +223,7 @@ async def test_moving_from_a_view_a_tenant_and_back_sends_readers_nothing(harnes
     assert [copy.resets for copy in copies] == [1, 1]
 
 
+@pytest.mark.soak
 async def test_writes_by_hand_reset_only_their_tenant_and_a_dropped_target_all(harness):
     db, tenants = harness.db, ["one", "other"]
     await stock(db, tenants)

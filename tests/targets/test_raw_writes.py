@@ -62,7 +62,7 @@ async def declare(harness, **fields):
 
 @pytest.mark.parametrize("fields", KINDS)
 @pytest.mark.parametrize("most", [10_000, 1])
-@pytest.mark.first_case
+@pytest.mark.soak
 async def test_raw_writes_are_repaired_for_old_and_new_readers(harness, db, fields, most):
     await harness.start(max_transaction_rows=most)
     copy = await declare(harness, **fields)
@@ -91,7 +91,7 @@ async def test_raw_writes_to_a_generation_are_repaired(harness, db, fields):
 
 
 @pytest.mark.parametrize("fields", KINDS)
-@pytest.mark.first_case
+@pytest.mark.soak
 async def test_raw_writes_with_no_daemon_are_repaired_even_if_the_row_has_left(harness, db, fields):
     await harness.start()
     copy = await declare(harness, **fields)

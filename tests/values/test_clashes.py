@@ -41,7 +41,7 @@ async def assert_found(view, identities, n, **options):
 
 
 @pytest.mark.parametrize("kind", soak_but(VIEWS, *list(VIEWS)[::3]))
-@pytest.mark.first_case
+@pytest.mark.soak
 async def test_a_clash_arises_and_ends_in_either_order(harness, db, kind):
     sides = {1: TEXTS, 2: OTHERS}
     await db.create_collection("orders")

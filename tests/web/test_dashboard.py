@@ -179,6 +179,7 @@ async def test_with_a_token_rows_change_live_and_markup_stays_text(harness, page
         assert await shell(command, env={"DAEMON": str(http.base_url)}) == output.strip()
 
 
+@pytest.mark.soak
 async def test_an_operator_finds_values_failures_consumers_and_past_lag(harness, page):
     db, clock, identity = harness.db, ManualClock(), ObjectId()
     code = uuid.UUID("12345678-9abc-4ef0-8234-56789abcdef0")

@@ -81,5 +81,5 @@ async def events_of_many(
 
 def _event(event_id: str, json: str) -> Iterator[bytes]:
     """The response holds on to its last piece while it is idle, so a large event ends with a small one."""
-    lines = f"id: {event_id}\r\nretry: {_RECONNECT_MS}\r\ndata: {json}\r\n".encode()
-    return iter([lines + b"\r\n"] if len(lines) < _SMALL else [lines, b"\r\n"])
+    lines = f"id: {event_id}\r\nretry: {_RECONNECT_MS}\r\ndata: {json}\r\n"
+    return map(str.encode, [lines + "\r\n"] if len(lines) < _SMALL else [lines, "\r\n"])

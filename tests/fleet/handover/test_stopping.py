@@ -32,6 +32,7 @@ async def nothing_stray():
     assert not [task for task in asyncio.all_tasks() if task.get_name().startswith("materializer")]
 
 
+@pytest.mark.soak
 async def test_runs_in_flight_commit_and_nothing_new_is_run_or_claimed(harness, db, orders, gates):
     copies = {"a": await harness.declare(TOTALS, "a"), "b": await harness.declare(TOTALS, "b", "refunds")}
     await db.create_collection("refunds")
