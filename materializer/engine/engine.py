@@ -171,6 +171,8 @@ class Engine:
                 await self._diagnosis.check_culprit(step.diagnosing)
                 if request.moves_on or request.since is None:
                     await self._move_on(step, request, state, seen)
+                elif state.phase is Phase.WAITING:
+                    state.phase = Phase.STEPPING
             if await builder.takes_over():
                 await self._commit_all(builder.write_sets(), step, request, None)
             else:

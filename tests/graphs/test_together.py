@@ -163,6 +163,30 @@ async def test_a_change_that_needs_several_transactions_has_no_time_until_it_is_
     assert await common_time(members)
 
 
+@pytest.mark.parametrize("source", ["orders", "amounts"])
+async def test_members_get_a_time_though_every_round_needs_several_transactions(harness, db, proxy, source):
+    members = [
+        await declare_together(harness, AMOUNTS, "amounts"),
+        await declare_together(harness, AMOUNTS, "more_amounts", source=source),
+    ]
+    await harness.start(max_transaction_rows=3)
+    await caught_up(harness, members)
+
+    async def change_every_order(call=None):
+        if call is None or is_commit(call):
+            await db.orders.update_many({}, {"$inc": {"amount": 1}})
+
+    with proxy.rule(change_every_order):
+        await change_every_order()
+        for _ in range(3):
+            await asyncio.gather(
+                *(harness.views.wait(copy.view["_id"], timeout=PATIENCE) for copy in members)
+            )
+            await assert_one_time(members)
+    await caught_up(harness, members)
+    assert await common_time(members)
+
+
 async def test_a_new_member_has_no_time_and_holds_up_nobody_until_it_is_built(harness, db, proxy):
     await db.archive.insert_one({"amount": 1000})
     members = [

@@ -75,6 +75,10 @@ class GraphTrial:
         """Fill the collections, and declare the views in a random order."""
         for collection in (db[name] for db in self._databases for name in COLLECTIONS):
             documents = [{"_id": n, **random_graphs.random_document(self._random)} for n in range(IDS)]
+            # No write deletes these. A tenant with no document has no rows, whatever it is united with.
+            documents += [
+                {"_id": IDS + n, "tenant": each, "key": n, "value": 1} for n, each in enumerate(TENANTS)
+            ]
             await collection.insert_many(documents)
             if self._random.random() < 0.5:
                 await collection.create_index("key")

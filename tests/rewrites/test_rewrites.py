@@ -30,6 +30,7 @@ REWRITES = {
     "order_sources": lambda stages, facts: rewrites.order_sources("orders", stages, facts, {"shops"}),
     "hoist_partial_reads": lambda stages, facts: rewrites.hoist_partial_reads(rewrites.name_current(stages)),
     "guards_first": lambda stages, facts: rewrites.guards_first(stages),
+    "group_joined_totals": lambda stages, facts: rewrites.group_joined_totals(rewrites.name_current(stages)),
     "inline": lambda stages, facts: rewrites.inline("orders", stages, facts)[1],
 }
 TESTED_APART = {"Lifting", "leave_out_frozen", "name_clock", "without_bookkeeping"}

@@ -63,6 +63,17 @@ class Scheduler:
         seat.turns.insert(0, Turn(seat, Round(self._host), cut, has_begun=True))
         return seat.turns[0]
 
+    def meeting_after(self, turn: Turn) -> Turn | None:
+        """The turn in which a view of a split pact gets its `as_of`. The first to ask books it for all."""
+        pact = turn.pact
+        if pact is None or pact.is_meeting or not (pact.is_split and turn.is_done):
+            return None
+        if pact.meeting is None:
+            if any(each.is_lost for each in pact.turns):
+                return None
+            pact.meeting = _book_meeting(pact, Round(self._host))
+        return pact.meeting.turns[pact.turns.index(turn)]
+
     async def serve(self) -> None:
         clock = self._host.clock
         while True:
@@ -188,6 +199,18 @@ def _make_pact(seat: Seat, turns: dict[Seat, Turn]) -> None:
     for turn in pact.turns:
         turn.pact, turn.may_pause = pact, False
         turn.after = () if turn.seat in first else doubtful
+
+
+def _book_meeting(split: Pact, one: Round) -> Pact:
+    """Its turns count as begun, since they take no changes. They are lost with any turn of the split pact."""
+    meeting = Pact(is_meeting=True)
+    for first in split.turns:
+        turn = Turn(first.seat, one, first.cut, first.inputs, pact=meeting, after=split.turns, has_begun=True)
+        meeting.turns.append(turn)
+        first.seat.turns.insert(0 if first.is_done else first.seat.turns.index(first) + 1, turn)
+    for first in split.turns:
+        first.followers += meeting.turns
+    return meeting
 
 
 def _with_all_above(seats: list[Seat]) -> set[Seat]:

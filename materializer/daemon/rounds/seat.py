@@ -74,7 +74,7 @@ class Seat:
     written_at: Timestamp | None = None
     """The time of the last commit that may have changed its rows, under this claim."""
     commits: int = 0
-    """How many commits it has begun."""
+    """How many commits it has begun that may change its rows."""
     turns: list["Turn"] = field(default_factory=list)
     """Those that it has not finished, the earliest first."""
 

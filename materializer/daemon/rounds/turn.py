@@ -55,6 +55,9 @@ class Pact:
     turns: list["Turn"] = field(default_factory=list)
     is_split: bool = False
     """Whether that cannot be. The views then commit their rows with no `as_of`, and meet again."""
+    is_meeting: bool = False
+    """Whether it is that meeting. It gives only the `as_of`, at the same cut, so no writes can outrun it."""
+    meeting: "Pact | None" = None
 
 
 @dataclass(eq=False)
@@ -73,7 +76,7 @@ class Turn:
     followers: list["Turn"] = field(default_factory=list)
     pact: Pact | None = None
     after: Sequence["Turn"] = ()
-    """Turns of its pact that are likely to fail, so that it does no work until they have not."""
+    """The turns that it waits for: those of its pact that are likely to fail, or those before its meeting."""
     may_pause: bool = False
     """Whether the view was waiting out its `debounce` or a rest, which it may go on with."""
     later: Backlog = field(default_factory=Backlog)
@@ -155,7 +158,7 @@ class Turn:
         awaited = self.round.gathering.awaited
         if self.pact or self.read_offers or len(awaited) > (self in awaited):
             await self._slot.aclose()  # the views that it waits for may need one
-        self.seat.commits += 1
+        self.seat.commits += not (self.pact and self.pact.is_meeting)
         await self.round.gathering.commit(self.offer)
 
     def published(self, offer: Offer, time: Timestamp) -> None:

@@ -85,6 +85,8 @@ class Stepper:
             self.must_move_on |= has_read_ahead or (self.seat.has_joined and not self.seat.is_building)
         if self.since is None or (engine.is_bound_to_its_cut and self.must_move_on):
             backlog.demand_rebuild("interrupted")
+        if self.turns.meeting and engine.is_waiting and not backlog.rebuild:
+            return await self._meet(task, self.turns.meeting)
         if self.since is not None and self._stays(engine):
             return await self._stay(task, self.turns.staying(self.since))
         builds = bool(backlog.rebuild) or (engine.has_work and not engine.is_waiting)
@@ -106,6 +108,13 @@ class Stepper:
         async with start.turn.working(slow=True, upgrading=self.is_upgrading):
             if task.may_begin() and self._stays(task.engine) and not start.turn.is_lost:
                 await self._run(task, start, None)
+
+    async def _meet(self, task: Task, start: Start) -> None:
+        """Commit the `as_of` of the view's own cut with its group, once the rows of all are whole."""
+        if await self.turns.can_begin(start.turn, task.may_begin):
+            async with start.turn.working(slow=False, upgrading=False):
+                if task.may_begin() and not start.turn.is_lost:
+                    await self._run(task, start, None)
 
     async def _move_on(self, task: Task, start: Start, may_begin: Callable[[], bool]) -> None:
         (turn, inputs, held), engine = start, task.engine
@@ -165,8 +174,7 @@ class Stepper:
             )
         )
         if not engine.has_work or engine.is_waiting:
-            turn.finish()
-            self.turns.begun = None
+            self.turns.finish(start)
         elif turn.pact and self.seat.is_building:  # the others would hold their offers for too long
             turn.lose()
         self.inbox.committed(turn, inputs)

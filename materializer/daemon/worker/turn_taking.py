@@ -74,6 +74,24 @@ class TurnTaker:
             last = self.begun = Start(self._scheduler.alone(self._seat, cut), last.inputs if last else None)
         return last
 
+    def finish(self, start: Start) -> None:
+        """End a turn whose rows have committed. If they still lack an `as_of`, a meeting comes next."""
+        start.turn.finish()
+        meeting = self._scheduler.meeting_after(start.turn)
+        self.begun = meeting and Start(meeting, None, start.held)
+
+    @property
+    def meeting(self) -> Start | None:
+        """The turn in which the view's group is to get its `as_of`, if that is next."""
+        turn = self.begun and self.begun.turn
+        return self.begun if turn and turn.pact and turn.pact.is_meeting and not turn.is_lost else None
+
+    async def can_begin(self, turn: Turn, may_wait: Callable[[], bool]) -> bool:
+        """Wait for the turns that this one comes after."""
+        while may_wait() and not (turn.may_begin or turn.is_lost):
+            await self._woken()
+        return turn.may_begin and not turn.is_lost
+
     async def moving_on(
         self, engine: Engine, latest: Callable[[], float], may_wait: Callable[[], bool], *, builds: bool
     ) -> Start | None:
@@ -93,9 +111,7 @@ class TurnTaker:
         self._scheduler.poke()
         if time.monotonic() - turn.round.born > _OLDEST_BOOKING:
             turn.lose()
-        while may_wait() and not (turn.may_begin or turn.is_lost):
-            await self._woken()
-        if turn.is_lost or not turn.may_begin:
+        if not await self.can_begin(turn, may_wait):
             return None
         return await self._with_inputs(turn, engine.plan, builds=builds)
 
