@@ -23,7 +23,7 @@ from materializer.views.definition import Definition
 from materializer.views.failure import Failure
 from storage.server.driver import Document
 
-_OF_EVERY_STEP = ("as_of", "nodes", "load", "load_at")
+_OF_EVERY_STEP = ("as_of", "nodes", "table_bytes", "load", "load_at")
 _STEPS_UNTOLD, _SECONDS_UNTOLD = 25, 2.0
 """Writing the status costs about as much oplog as a small step, so it waits for so many, or so much work."""
 
