@@ -108,12 +108,13 @@ async def test_three_members_through_an_election_the_loss_of_one_and_the_loss_of
 
             refreshing = asyncio.create_task(harness.views.refresh("view", timeout=60))
             await eventually(lambda: db["materializer.requests"].find_one())
-            primary = await asyncio.to_thread(servers.step_down)
+            await asyncio.to_thread(servers.step_down)
             await harness.start(lease=2, close_timeout=0.2)
             try:
                 await refreshing
                 await harness.check(copy)
 
+                primary = await asyncio.to_thread(servers.primary)
                 secondary, last = (node for node in servers.nodes if node is not primary)
                 last.kill()
                 copy = await harness.declare(TOTALS, indexes=[{"keys": {"total": 1}}])
@@ -145,6 +146,8 @@ async def orders_change_and_arrive(harness, copy):
 async def make_arbiter(client, node):
     await client.admin.command("setDefaultRWConcern", defaultWriteConcern={"w": 1})
     config = (await client.admin.command("replSetGetConfig"))["config"]
+    # On a busy machine, a primary whose only other vote is the arbiter's would step down after one late reply.
+    config["settings"]["electionTimeoutMillis"] = 60_000
     others = [member for member in config["members"] if member["host"] != node.address]
     for members in (others, [*others, {"_id": 9, "host": node.address, "arbiterOnly": True}]):
         config = {**config, "members": members, "version": config["version"] + 1}

@@ -35,7 +35,7 @@ async def end(daemon, how):
 async def test_a_first_build_that_is_ended_half_way_is_resumed(harness, client, db, daemons, pipeline, how):
     await db.orders.insert_many({"_id": n, "customer": n % 7, "amount": n} for n in range(200))
     copy = await harness.declare(pipeline)
-    async with slow_commits_after(client, 3) as commits:
+    async with slow_commits_after(client, 3 if pipeline is ROWS else 1) as commits:  # sums need few
         victim = daemons.spawn(app_name="victim", lease=LEASE, close_timeout=0.5, **STEPS)
         await commits.entered(timeout=60)
         await end(victim, how)
