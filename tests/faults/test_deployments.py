@@ -146,7 +146,7 @@ async def orders_change_and_arrive(harness, copy):
 async def make_arbiter(client, node):
     await client.admin.command("setDefaultRWConcern", defaultWriteConcern={"w": 1})
     config = (await client.admin.command("replSetGetConfig"))["config"]
-    # On a busy machine, a primary whose only other vote is the arbiter's would step down after one late reply.
+    # On a busy machine, a primary whose only other vote is the arbiter's steps down after one late reply.
     config["settings"]["electionTimeoutMillis"] = 60_000
     others = [member for member in config["members"] if member["host"] != node.address]
     for members in (others, [*others, {"_id": 9, "host": node.address, "arbiterOnly": True}]):

@@ -8,6 +8,7 @@ from materializer.records import DAEMONS, STATUS, TICKS, VIEWS
 from tests.faults.observe import until
 from tests.fleet.observe import heard
 from tests.graphs.reading import caught_up
+from tests.support.failpoints import fail_command
 from tests.support.harness import PATIENCE, eventually
 
 TOTALS = [{"$group": {"_id": "$customer", "total": {"$sum": "$amount"}}}]
@@ -123,6 +124,20 @@ async def test_a_write_to_twenty_sums_takes_at_most_twice_the_commands_of_a_writ
     of_one = await commands_of_a_write(harness, proxy, daemon, lone)
     of_twenty = await commands_of_a_write(harness, proxy, daemon, twenty)
     assert 0 < of_twenty.total() <= 2 * of_one.total(), (of_one, of_twenty)
+
+
+@pytest.mark.soak
+async def test_views_that_are_together_share_their_reads_also_once_they_count_as_slow(harness, db, proxy):
+    await db.refunds.insert_many({"_id": n, "amount": n} for n in range(9))
+    lone, group = sums(1, "refunds", "refunded"), [{**view, "together": "screen"} for view in sums(6)]
+    await db[VIEWS].insert_many([*lone, *group])
+    daemon = await harness.start()
+    await until_built(db, 7)
+    of_one = await commands_of_a_write(harness, proxy, daemon, lone)
+    async with fail_command(db.client, "commitTransaction", blockConnection=True, blockTimeMS=600):
+        await commands_of_a_write(harness, proxy, daemon, group)
+        of_group = await commands_of_a_write(harness, proxy, daemon, group)
+    assert 0 < of_group.total() <= 2 * of_one.total(), (of_one, of_group)
 
 
 @pytest.mark.soak

@@ -94,10 +94,15 @@ class Gathering:
         self.awaited.discard(turn)
         if self._timer:
             self._timer.cancel()
-        if self.awaited:
+        if self.awaited and self._holds_up_any():
             took = self._loop.time() - self._began
             self._patience = self._patience or min(max(_PATIENCE, _TIMES_THE_FIRST * took), _MOST_PATIENCE)
             self._timer = self._loop.call_later(self._patience, self._lose_patience)
+
+    def _holds_up_any(self) -> bool:
+        """Whether an offer waits for more than the turns of its own pact, which it needs in any case."""
+        pacts = {each.pact for each in self._waiting}
+        return any(pact is None or self.awaited.isdisjoint(pact.turns) for pact in pacts)
 
     def _lose_patience(self) -> None:
         for turn in list(self.awaited):

@@ -14,6 +14,7 @@ from materializer.daemon.host import Host
 from materializer.daemon.rounds.round import Round
 from materializer.daemon.rounds.seat import Seat
 from materializer.daemon.rounds.turn import Pact, Turn
+from materializer.engine.shared_reads import SharedReads
 from materializer.tasks import first_of, until_quiet
 
 _IN_A_ROUND = 49
@@ -193,7 +194,7 @@ def _make_pact(seat: Seat, turns: dict[Seat, Turn]) -> None:
     group = list(filter(None, seat.group))
     if not group or any(each.is_building for each in group):
         return
-    pact = Pact([turns[each] for each in group])
+    pact = Pact(SharedReads(turns[seat].round.host.db_for), [turns[each] for each in group])
     doubtful = [turn for turn in pact.turns if turn.seat.has_failed]
     first = _with_all_above([each.seat for each in doubtful])
     for turn in pact.turns:
@@ -203,7 +204,7 @@ def _make_pact(seat: Seat, turns: dict[Seat, Turn]) -> None:
 
 def _book_meeting(split: Pact, one: Round) -> Pact:
     """Its turns count as begun, since they take no changes. They are lost with any turn of the split pact."""
-    meeting = Pact(is_meeting=True)
+    meeting = Pact(split.reads, is_meeting=True)
     for first in split.turns:
         turn = Turn(first.seat, one, first.cut, first.inputs, pact=meeting, after=split.turns, has_begun=True)
         meeting.turns.append(turn)

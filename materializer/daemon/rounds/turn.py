@@ -12,7 +12,7 @@ from pymongo.errors import DuplicateKeyError
 from materializer.daemon.backlog import Backlog
 from materializer.daemon.rounds.seat import Seat
 from materializer.engine.inputs import overlay_of
-from materializer.engine.shared_reads import Share
+from materializer.engine.shared_reads import Share, SharedReads
 from materializer.engine.signals import Withheld
 from materializer.engine.transactions import Transactions
 from materializer.engine.write_set import Size
@@ -52,6 +52,8 @@ class Offer:
 class Pact:
     """The turns of the views that are `together`. Their offers commit in one transaction, or not at all."""
 
+    reads: SharedReads
+    """For when their round goes on without them. They wait for each other anyway."""
     turns: list["Turn"] = field(default_factory=list)
     is_split: bool = False
     """Whether that cannot be. The views then commit their rows with no `as_of`, and meet again."""
@@ -120,7 +122,9 @@ class Turn:
 
     @property
     def share(self) -> Share | None:
-        return partial(self.round.reads.read, self.seat.name) if self.round.is_sharing(self) else None
+        if self.round.is_sharing(self):
+            return partial(self.round.reads.read, self.seat.name)
+        return partial(self.pact.reads.read, self.seat.name) if self.pact else None
 
     @asynccontextmanager
     async def working(self, *, slow: bool, upgrading: bool) -> AsyncIterator[None]:
