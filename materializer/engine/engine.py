@@ -352,7 +352,9 @@ class Engine:
         self._limits.caught_up()
         self._diagnosis.succeeded()
         await self.target.stepped(last.rows.changes)
-        if self.plan.timers:
+        if self.plan.timers and not request.moves_on and self._limits.is_cut_old:
+            self.next_change = request.cut.time + 1  # the snapshot may be gone, so the next step finds out
+        elif self.plan.timers:
             committed = await request.turn.inputs_committed()
             context = replace(step.context, inputs=InputRows({**step.context.inputs.times, **committed}))
             times = [

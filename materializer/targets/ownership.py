@@ -15,6 +15,7 @@ from storage.errors import OwnershipLost
 from storage.log import Log
 from storage.server.driver import Database, Document, bookkeeping, find, resolved
 from storage.server.indexes import build_indexes
+from storage.writing.expiry import expire_all
 from storage.writing.ownership import disown
 from storage.writing.partition_logs import disown_all
 
@@ -74,7 +75,10 @@ async def give_up(db: Database, view: str, keep: str | None = None) -> None:
     records = bookkeeping(db, TARGETS)
     await leave_freezing(db, view, keep)
     for record in await find(records, {"owner": view, "_id": {"$ne": keep}}):
-        await disown(Log(db, record["target"], record["partition"]), view)
+        log = Log(db, record["target"], record["partition"], partition_field=record["partition_field"])
+        if record["form"] == "generations":  # once its log has no owner, they would pass for an application's
+            await expire_all(log)
+        await disown(log, view)
         if record.get("partition_by"):
             await disown_all(db, record["target"], view)
         left = {"owner": None, "left_by": None if keep else view}

@@ -1,9 +1,10 @@
 """Deleting a view's tombstones by their age. A key can name a person, so no consumer holds one back."""
 
+import math
 from collections.abc import Container
 
-from storage.log import COLLECTIONS, LOGS, Log, tombstones_of
-from storage.server.driver import Database, Document, aggregate, bookkeeping
+from storage.log import COLLECTIONS, Log, tombstones_of
+from storage.server.driver import Database, Document, aggregate, bookkeeping, resolved
 
 
 async def expire(db: Database, collection: str, seconds: float, logs: Container[str] | None) -> float:
@@ -32,9 +33,15 @@ async def expire(db: Database, collection: str, seconds: float, logs: Container[
     return max((each["oldest_left"] or 0.0 for each in found), default=0.0)
 
 
-async def _delete_through(log: Log, number: int) -> None:
+async def expire_all(log: Log) -> None:
+    """Delete all tombstones of a view's log, whatever their age."""
+    await _delete_through(log, math.inf)
+
+
+async def _delete_through(log: Log, number: float) -> None:
     floor = min(number, (await log.state()).horizon)
     # A view that has changed to generations still owns the log in which its earlier rows were deleted.
     of_a_view = {"_id": log.head_id, "$or": [{"derived": True}, {"owner": {"$ne": None}}]}
-    if (await bookkeeping(log.db, LOGS).update_one(of_a_view, {"$max": {"floor": floor}})).matched_count:
-        await bookkeeping(log.db, log.tombstones).delete_many({**log.form.scope, "_seq": {"$lte": floor}})
+    if (await resolved(log.logs.update_one(of_a_view, {"$max": {"floor": floor}}))).matched_count:
+        passed = {**log.form.scope, "_seq": {"$lte": floor}}
+        await resolved(bookkeeping(log.db, log.tombstones).delete_many(passed))

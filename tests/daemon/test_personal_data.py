@@ -50,7 +50,8 @@ async def test_old_tombstones_go_and_a_reader_that_missed_one_resets(harness, db
 
 
 @pytest.mark.soak
-async def test_those_that_a_change_of_form_has_left_go_too(harness, db):
+@pytest.mark.parametrize("ending", ["stays", "is removed", "is purged"])
+async def test_those_that_a_change_of_form_has_left_go_too(harness, db, ending):
     await db.orders.insert_many({"_id": name} for name in "ab")
     await harness.start()
     for form in ("versioned", "generations"):
@@ -59,6 +60,8 @@ async def test_those_that_a_change_of_form_has_left_go_too(harness, db):
     await harness.stop()
     await age(db, "view", "a", 31)
     await age(db, "view", "b", 31)
+    if ending != "stays":
+        await harness.views.remove("view", purge=ending == "is purged")
     await harness.start(lease=0.2)
     await only_left(db, "view", [])
 

@@ -204,7 +204,7 @@ class ViewMaintainer:
             host.troubles.succeeded("run", self._spec.name)
         if (has_work or turns.is_trailing or self._seat.turns) and agenda.due(news=True) <= host.clock.now():
             task = Task(engine, plain_inputs, refresh, lambda: may_begin() and not self._is_reindexed)
-            if await self._member.is_ready():
+            if turns.meeting or await self._member.is_ready():
                 await self._member.during(self._stepper.step(task))
             else:
                 agenda.schedule.hold_until(host.clock.now() + _MEMBER_PAUSE)

@@ -183,7 +183,10 @@ class Stepper:
         if not (had_work or taken.rebuild):
             self.seat.budget.spend(clock.now() - began_by_clock, self.seat.spec.view.max_delay)
         await self.publication.stepped(engine)
-        self._stepped(engine, taken.rebuild, had_work, time.monotonic() - began)
+        took = time.monotonic() - began
+        if not (turn.pact and turn.pact.is_meeting):  # which tells nothing of how long the view's steps take
+            self._note_duration(engine, taken.rebuild, took)
+        self._stepped(engine, taken.rebuild, had_work, took)
 
     async def _fresh_cut(self) -> Timestamp:
         """A cut for a build to read at. The view must not catch up with an earlier one afterwards."""
@@ -195,12 +198,19 @@ class Stepper:
         self._fell_back = True
         self.announcer.fell_back(cause)
 
+    def _note_duration(self, engine: Engine, rebuild: Cause | None, took: float) -> None:
+        reruns = engine.plan.strategy == "rerun"
+        self.agenda.schedule.ran(
+            self.host.clock.now(),
+            took,
+            rerun=reruns or self._fell_back,
+            rest=reruns or rebuild not in PLANNED,
+        )
+
     def _stepped(self, engine: Engine, rebuild: Cause | None, had_work: bool, took: float) -> None:
         plan, schedule, now = engine.plan, self.agenda.schedule, self.host.clock.now()
         self.recovery.succeeded(is_whole=not engine.has_work)
         self.seat.has_failed = False
-        is_rerun = self._fell_back or plan.strategy == "rerun"
-        schedule.ran(now, took, rerun=is_rerun, rest=plan.strategy == "rerun" or rebuild not in PLANNED)
         if plan.periodic or (had_work and self.announcer.is_building):
             schedule.refreshed(now)
         self.agenda.expect_next_change(engine)
