@@ -168,3 +168,19 @@ async def test_connections_that_were_made_while_the_node_was_starting_are_replac
         await harness.check(copy)
     assert spoiled
     assert_undisturbed(daemon)
+
+
+@pytest.mark.parametrize("times", [1, None], ids=["once", "always"])
+async def test_a_rerun_is_blamed_for_a_lost_snapshot_only_if_a_new_one_goes_too(harness, db, proxy, times):
+    await db.orders.insert_many({"_id": n, "customer": n % 3, "amount": n} for n in range(9))
+    copy = await harness.declare(TOTALS, mode="rerun")
+    await harness.start()
+    await harness.check(copy)
+
+    async def is_blamed():
+        return (await harness.views.status("view")).error_code == "snapshot_too_old"
+
+    with capture_logs() as logs, proxy.failing(is_read, 239, times=times) as refused:
+        await db.orders.update_one({"_id": 0}, {"$inc": {"amount": 1}})
+        await (harness.check(copy) if times else eventually(is_blamed))
+    assert refused and any(entry["event"] == "view_errored" for entry in logs) == (times is None)

@@ -42,11 +42,14 @@ class Recovery:
         self.diagnosis = Diagnosis()
         self._host, self._name = host, spec.name
         self._refusals = self._drifts = self._unexplained = 0
+        self._has_overrun = False
+        """Whether a rerun has lost its snapshot since the last one that ended."""
 
     def succeeded(self, *, is_whole: bool) -> None:
         self._host.troubles.succeeded("run", self._name)
         self._refusals, self._unexplained, self.learnt = 0, 0, {}
         self._drifts *= not is_whole
+        self._has_overrun &= not is_whole
 
     def remedy(self, error: Exception, engine: Engine | None) -> Remedy | None:
         """Give the remedy for an error, or None if the view itself is at fault."""
@@ -76,9 +79,10 @@ class Recovery:
             if engine and is_bound and engine.lease.is_torn and self.limits.overtaken():
                 self.learnt["copies_sources"] = True
             # All of such work needs the same two snapshots, however many steps it takes.
-            can_shrink = self.limits.overran(_age_of_snapshot(error, engine), size_matters=not is_bound)
-            can_shrink &= not (engine and engine.plan.strategy == "rerun")
-            return Remedy(lost, moves_on=True) if can_shrink else None
+            may_try_again = self.limits.overran(_age_of_snapshot(error, engine), size_matters=not is_bound)
+            if engine and engine.plan.strategy == "rerun":  # the first may be gone for a pause or a failover
+                may_try_again, self._has_overrun = not self._has_overrun, True
+            return Remedy(lost, moves_on=True) if may_try_again else None
         pause = self._host.troubles.failed("run", error, self._name)
         if fault is Fault.CONFLICT:
             self._host.metrics.conflicts.labels(self._name).inc()
