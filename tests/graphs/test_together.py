@@ -163,11 +163,13 @@ async def test_a_change_that_needs_several_transactions_has_no_time_until_it_is_
     assert await common_time(members)
 
 
-@pytest.mark.parametrize("source", ["orders", "amounts"])
-async def test_members_get_a_time_though_every_round_needs_several_transactions(harness, db, proxy, source):
+@pytest.mark.parametrize("is_edited", [False, True], ids=["as it is", "edited"])
+async def test_members_get_a_time_though_every_round_needs_several_transactions(
+    harness, db, proxy, is_edited
+):
     members = [
         await declare_together(harness, AMOUNTS, "amounts"),
-        await declare_together(harness, AMOUNTS, "more_amounts", source=source),
+        await declare_together(harness, AMOUNTS, "more_amounts", source="amounts"),
     ]
     await harness.start(max_transaction_rows=3)
     await caught_up(harness, members)
@@ -178,7 +180,10 @@ async def test_members_get_a_time_though_every_round_needs_several_transactions(
 
     with proxy.rule(change_every_order):
         await change_every_order()
-        for _ in range(3):
+        if is_edited:
+            in_several_steps = [{"$group": {"_id": "$_id", "amount": {"$max": "$amount"}}}]
+            members[0] = await declare_together(harness, in_several_steps, "amounts")
+        for _ in range(2):
             await asyncio.gather(
                 *(harness.views.wait(copy.view["_id"], timeout=PATIENCE) for copy in members)
             )

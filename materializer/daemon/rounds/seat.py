@@ -75,6 +75,8 @@ class Seat:
     """The time of the last commit that may have changed its rows, under this claim."""
     commits: int = 0
     """How many commits it has begun that may change its rows."""
+    whole_tables: str | None = ""
+    """Those of the last build that it has seen end, if only to wait for its group."""
     turns: list["Turn"] = field(default_factory=list)
     """Those that it has not finished, the earliest first."""
 
@@ -127,8 +129,9 @@ class Seat:
     def is_building(self) -> bool:
         """Whether a build has taken more than one step, and has not ended."""
         lease = self.lease
-        is_unbuilt = lease is not None and lease.is_torn and lease.right_at is None
-        return is_unbuilt and lease is not None and lease.checkpoint.get("phase") != Phase.WAITING
+        if lease is None or not lease.is_torn or lease.right_at is not None:
+            return False
+        return lease.checkpoint.get("phase") != Phase.WAITING and lease.tables != self.whole_tables
 
     def come_to_rest(self) -> None:
         """Note that its worker has nothing to do, which is only so while the views above it rest too."""

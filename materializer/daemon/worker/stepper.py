@@ -174,6 +174,7 @@ class Stepper:
             )
         )
         if not engine.has_work or engine.is_waiting:
+            self.seat.whole_tables = engine.lease.tables
             self.turns.finish(start)
         elif turn.pact and self.seat.is_building:  # the others would hold their offers for too long
             turn.lose()
