@@ -78,7 +78,7 @@ class TurnTaker:
         """End a turn whose rows have committed. If they still lack an `as_of`, a meeting comes next."""
         start.turn.finish()
         meeting = self._scheduler.meeting_after(start.turn)
-        self.begun = meeting and Start(meeting, None, start.held)
+        self.begun = Start(meeting, None, start.held) if meeting else None
 
     @property
     def meeting(self) -> Start | None:
