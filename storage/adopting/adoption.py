@@ -44,7 +44,8 @@ async def adopt(log: Log, head: Document, orphans: Sequence[Orphan], gone: Seque
     orphans = await _without_duplicates(log, orphans)
     renamed = [stored["_key"] for key, stored in orphans if is_row(stored) and stored["_key"] != key]
     keys = [orphan.key for orphan in orphans]
-    buried = sorted({*await _unburied(log, gone), *renamed} - set(keys))
+    unburied = await _unburied(log, gone) - set(keys)
+    buried = sorted({*unburied, *renamed} - set(keys))
     if not (orphans or buried):
         return
     overtaken = Overtaken(f"A document of {log.collection!r} changed while it was being adopted.")
@@ -54,6 +55,9 @@ async def adopt(log: Log, head: Document, orphans: Sequence[Orphan], gone: Seque
         numbered = [_numbering(log, orphan, number) for number, orphan in enumerate(orphans, first)]
         stones = [tombstone(log, key, number) for number, key in enumerate(buried, first + len(orphans))]
         return [
+            Write.absent(
+                log.tombstones, [{"_id": log.form.id_of_key(key)} for key in unburied], or_else=overtaken
+            ),
             claim_keys(log, head, [*keys, *buried]),
             Write.update(log.collection, numbered, or_else=overtaken),
             Write.absent(

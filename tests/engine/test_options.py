@@ -27,6 +27,7 @@ async def until_asleep(clock, deadline):
     await eventually(reached)
 
 
+@pytest.mark.soak
 async def test_now_is_the_as_of_and_moves_on_refresh_every(harness):
     clock = ManualClock()
     daemon = await harness.start(clock=clock)
@@ -71,6 +72,7 @@ async def test_mode_incremental_refuses_a_pipeline_that_needs_reruns(harness):
         )
 
 
+@pytest.mark.soak
 async def test_a_run_past_its_timeout_is_an_error_of_the_view(harness, daemon, client):
     await harness.db.orders.insert_one({"status": "paid"})
     slow = {"blockConnection": True, "blockTimeMS": 1000, "namespace": f"{harness.db.name}.orders"}

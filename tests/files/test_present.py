@@ -93,6 +93,7 @@ def test_a_setter_does_not_reach_an_earlier_call(tmp_path):
     assert ["daylight saving" in " ".join(view.notes) for view in (before, after)] == [False, True]
 
 
+@pytest.mark.soak
 async def test_the_server_takes_a_date_that_was_moved_by_the_calendar(read, db):
     now = datetime.now(UTC)
     await db.events.insert_many({"_id": age, "at": now - timedelta(days=age)} for age in (0, 26, 34))

@@ -165,6 +165,7 @@ def test_check_refuses_what_the_pipeline_shows(command, tmp_path):
         assert said in result.err
 
 
+@pytest.mark.soak
 async def test_apply_and_the_daemon_refuse_months_that_outlast_their_documents(harness, cli, tmp_path):
     await harness.db.events.create_index("at", expireAfterSeconds=7 * DAY)
     monthly = view(by(trunc("month")), after="33d")

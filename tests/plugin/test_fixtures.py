@@ -94,6 +94,7 @@ def save_the_how_to(directory):
             (directory / title).write_text(text)
 
 
+@pytest.mark.soak
 def test_the_how_to_passes(tmp_path, uri):
     """The installation test runs it on the plugin's own server."""
     (tmp_path / "conftest.py").write_text(OWN_SERVER.format(uri=uri))

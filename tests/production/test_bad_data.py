@@ -62,6 +62,7 @@ async def assert_is_without(harness, view, left_out, skipped):
     assert (status.state, status.skipped) == ("ok", skipped)
 
 
+@pytest.mark.soak
 async def test_the_error_names_the_document_whether_it_was_there_or_has_just_been_written(harness, daemon):
     db, views = (
         harness.db,

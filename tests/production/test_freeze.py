@@ -169,6 +169,7 @@ async def test_tables_drop_what_only_frozen_rows_need_and_its_expiry_reads_no_do
     assert_same_rows(await rows_of(harness, "daily"), rows)
 
 
+@pytest.mark.soak
 async def test_a_row_freezes_at_its_time_with_no_write(harness, daemon):
     db = harness.db
     await db.create_collection("events")

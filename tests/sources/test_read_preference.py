@@ -41,6 +41,7 @@ def test_anything_else_is_refused(text):
     assert "hunter2" not in str(refused.value)
 
 
+@pytest.mark.soak
 async def test_with_no_such_member_the_build_waits_and_says_so(harness, db):
     async def is_waiting():
         status = await harness.views.status("view")

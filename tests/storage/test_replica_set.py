@@ -54,6 +54,7 @@ async def test_reading_needs_only_read_and_writing_only_read_write(as_role, db):
         await until(lambda: reader.get("raw"))
 
 
+@pytest.mark.soak
 async def test_a_commit_that_lacks_a_majority_when_a_follower_starts_still_wakes_it(server, steps, db):
     """1. The secondaries stop. 2. The primary alone commits. 3. The follower starts. 4. They catch up."""
     storage = DocumentStorage(db, "things")

@@ -76,6 +76,7 @@ async def check(harness, copies):
     return [sum(len(page.changed) + len(page.tombstones) for page in own) for own in pages]
 
 
+@pytest.mark.soak
 async def test_each_tenant_has_what_a_view_of_its_own_would_have(harness):
     db, tenants = harness.db, ["acme", 5, "5", ObjectId(), Binary(bytes(16), 4)]
     await stock(db, tenants)

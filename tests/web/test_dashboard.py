@@ -111,6 +111,7 @@ async def test_an_empty_database_offers_a_first_view_that_works_as_copied(harnes
         await expect(page.locator("#start")).to_be_hidden()
 
 
+@pytest.mark.soak
 async def test_the_list_and_the_detail_show_the_phase_of_a_build(harness, page):
     await built(harness, "phased", TOTALS)
     await show_as_building(harness, "phased", 0.42, "catching_up")

@@ -24,7 +24,7 @@ from materializer.views.failure import Failure
 from storage.server.driver import Document
 
 _OF_EVERY_STEP = ("as_of", "nodes", "table_bytes", "load", "load_at")
-_STEPS_UNTOLD, _SECONDS_UNTOLD = 25, 2.0
+_STEPS_UNTOLD, _SECONDS_UNTOLD, _SHARE_UNTOLD = 25, 2.0, 0.1
 """Writing the status costs about as much oplog as a small step, so it waits for so many, or so much work."""
 
 
@@ -32,6 +32,7 @@ class _Written(NamedTuple):
     lasting: Document
     steps: int
     seconds: float
+    table_bytes: int
 
 
 class FieldsStatus(NamedTuple):
@@ -84,6 +85,8 @@ class ViewStatus:
         last, now = self._written, self._summary(document)
         if last is None or last.lasting != now.lasting:
             return True
+        if abs(now.table_bytes - last.table_bytes) > _SHARE_UNTOLD * last.table_bytes:
+            return True
         return now.steps - last.steps >= _STEPS_UNTOLD or now.seconds - last.seconds >= _SECONDS_UNTOLD
 
     def written(self, document: Document) -> None:
@@ -91,7 +94,7 @@ class ViewStatus:
 
     def _summary(self, document: Document) -> "_Written":
         lasting = {name: value for name, value in document.items() if name not in _OF_EVERY_STEP}
-        return _Written(lasting, self.steps, sum(self.costs.seconds.values()))
+        return _Written(lasting, self.steps, sum(self.costs.seconds.values()), document["table_bytes"])
 
     @property
     def state(self) -> str:

@@ -13,6 +13,7 @@ pytestmark = pytest.mark.usefixtures("orders")
 NEVER_EXPIRES = 3600
 
 
+@pytest.mark.soak
 async def test_daemons_share_evenly_and_hand_over_at_once_without_a_rebuild(harness, db, orders):
     copies = {name: await harness.declare(TOTALS, name) for name in "abcdef"}
     first = await harness.start(lease=NEVER_EXPIRES)

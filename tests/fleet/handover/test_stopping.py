@@ -61,6 +61,7 @@ async def test_runs_in_flight_commit_and_nothing_new_is_run_or_claimed(harness, 
     await check_all(harness, copies)
 
 
+@pytest.mark.soak
 async def test_a_run_that_outlasts_close_timeout_is_left_to_the_next_daemon(harness, orders, gates):
     copy = await harness.declare(TOTALS)
     daemon = await harness.start(close_timeout=0.5, lease=2)

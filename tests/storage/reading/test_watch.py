@@ -1,5 +1,5 @@
 import asyncio
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, closing
 from itertools import count
 
 import pytest
@@ -7,8 +7,10 @@ from bson import ObjectId, Timestamp
 
 from storage import DocumentStorage
 from storage.adopting.adoption import adopt
+from storage.errors import Overtaken
 from storage.log import Log
 from tests.storage.actors import Copy, View, on_async_clients, soon, until, until_streams
+from tests.storage.steps import Steps
 from tests.support.failpoints import fail_command
 
 PRE_IMAGES = {"changeStreamPreAndPostImages": {"enabled": True}}
@@ -142,12 +144,32 @@ async def test_burying_a_key_never_hides_a_row_written_meanwhile(storage, steps,
             if burying.done():
                 break
             write = asyncio.create_task(storage.set(str(step), {}))
-            if steps.sent_in_transaction() < 2:
+            if steps.sent_in_transaction() < 3:
                 await asyncio.wait([write])
         burying.exception()
         await write
         assert str(step) in await copy.pull()
     assert step > 6
+
+
+async def test_a_key_is_buried_once_though_the_second_adopter_saw_the_first_one_s_number(
+    storage, steps, uri, db
+):
+    await storage.set("first", {})
+
+    async def bury(db):
+        log = Log(db, "things")
+        await adopt(log, (await log.state()).head, [], ["gone"])
+
+    with closing(Steps(uri, db.name, "second")) as second:
+        async with AsyncExitStack() as holding_the_second:
+            async with steps.held(bury(steps.db), before="commitTransaction"):
+                late = await holding_the_second.enter_async_context(
+                    second.held(bury(second.db), before="findAndModify")
+                )
+            once = await db["things.tombstones"].find().to_list()
+    assert isinstance(late.exception(), Overtaken)
+    assert len(once) == 1 and await db["things.tombstones"].find().to_list() == once
 
 
 async def test_a_raw_delete_without_pre_images_resets_readers(storage, db):
