@@ -36,6 +36,7 @@ async def rows_once(copy, count):
     await eventually(has_them)
 
 
+@pytest.mark.soak
 async def test_rows_leave_at_their_time_with_no_write_and_the_view_then_sleeps(harness, daemon):
     db = harness.db
     await db.orders.insert_one({"_id": 1, "customer": 1, "due": soon(10**6)})

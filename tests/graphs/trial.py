@@ -99,6 +99,7 @@ class GraphTrial:
 
         With `has_large_changes`, plain queries may see a change in part, so snapshots are not compared.
         """
+        await self._write()  # a collection that was sharded after the first cannot be read at its time
         await caught_up(self._harness, self._copies)
         readers = [self._read(copy) for copy in self._copies]
         members = [copy for copy in self._copies if "together" in copy.view]

@@ -130,6 +130,7 @@ async def test_a_row_reaches_only_the_documents_of_its_tenant(harness, db):
     assert await harness.views.verify("all") and await harness.views.verify("a")
 
 
+@pytest.mark.soak
 async def test_rebuilds_and_edits_write_only_what_differs_and_never_half_a_result(harness, db, posts):
     await harness.start(max_transaction_rows=1)
     await harness.views.declare(COUNTS)

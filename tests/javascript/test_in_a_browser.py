@@ -42,6 +42,7 @@ async def until_live(page, names, live=True):
     await page.wait_for_function(condition, arg=[names, live], polling=20)
 
 
+@pytest.mark.soak
 async def test_eight_views_share_a_connection_as_they_come_and_go_and_stay_live(harness, db):
     await db.orders.insert_many({"org": "acme", "customer": f"c{n}", "amount": n * 7 % 13} for n in range(13))
     daemon, clock = await harness.start(max_transaction_rows=8), ManualClock()
