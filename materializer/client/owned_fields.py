@@ -29,7 +29,7 @@ from storage.values.raw import Encoded, Tagged, Wrapped
 
 _EXAMPLES, _LOOKS = 10, 3
 _KEPT_WHOLE = 64
-"""Of a longer value, memory holds only a digest."""
+"""The most bytes of a value that memory holds. Of a longer one it holds only a digest."""
 
 
 class _Difference(NamedTuple):

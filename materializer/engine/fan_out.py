@@ -5,7 +5,7 @@ from materializer.engine.limits import StepLimits
 from materializer.engine.state import ViewState
 
 _WORTH_A_BUILD = 20_000
-"""For fewer documents, making collections costs more than it saves."""
+"""The fewest documents for which a build saves more than making its collections costs."""
 _STEP_COST = 3
 """Taking a document through a table in steps costs about as much as the server takes to build so many."""
 

@@ -23,7 +23,7 @@ async def refuse_unsuitable(documents_db: Database, owned: Owned) -> str | None:
 
 
 async def refuse_shard_key(documents_db: Database, owned: Owned) -> None:
-    """For a sharded cluster. It needs the right to read `config.collections`."""
+    """Raise if the view would own a part of the shard key. It reads `config.collections`."""
     collections = bookkeeping(documents_db.client["config"], "collections")
     sharding = await resolved(collections.find_one({"_id": f"{documents_db.name}.{owned.collection}"}))
     for key in sharding["key"] if sharding else ():

@@ -26,7 +26,7 @@ from storage.values import raw
 from storage.values.raw import Tagged, Wrapped
 
 PERMIT_SECONDS = 3.0
-"""For so long after a view was removed or taken over, an update by its last daemon can still begin."""
+"""How long a view's last daemon can still begin an update after the view was removed or taken over."""
 
 _LONGEST_COMPARED = 1000
 """Bytes. Sending a longer old value along could make a statement too large."""

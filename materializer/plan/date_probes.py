@@ -83,7 +83,7 @@ def _entries(source: str, pipeline: Pipeline) -> Iterator[tuple[str, Pipeline]]:
 
 
 def _before_merging(stages: Pipeline) -> int:
-    """After a `$group`, what a filter does to a row depends on the row's other documents."""
+    """How many stages come before documents merge. A later filter depends on a row's other documents."""
     return next((place for place, each in enumerate(stages) if kind_of(each).merges), len(stages))
 
 

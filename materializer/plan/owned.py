@@ -80,7 +80,7 @@ def owned_by(view: Definition, pipeline: Pipeline, identity: Identity, partition
 
 
 def refuse_inexact_matching(owned: Owned, pipeline: Pipeline) -> None:
-    """For a view with a collation, under which a key has many spellings. Documents are matched by one."""
+    """Raise if a collation can give a key many spellings, since documents are matched by only one."""
     if owned.on != ("_id",) or any(kind_of(stage).replaces and kind_of(stage).merges for stage in pipeline):
         raise ViewError(
             "The view has a collation, its own or its source's, and `into` matches texts exactly. A row "

@@ -48,7 +48,8 @@ class Status:
     load: float = 0.0
     """The share of about the last minute that it spent waiting for the server."""
     nodes: tuple[dict[str, Any], ...] = ()
-    """For each node: `title`, `stages`, `inputs`, `cost`, `server_seconds`, `documents` and `table_bytes`."""
+    """The plan's nodes, each with `title`, `stages`, `inputs`, `cost`, `server_seconds`, `documents` and
+    `table_bytes`."""
     phase: str | None = None
     """What a build is doing: `starting`, `filling`, `indexing`, `grouping`, `catching_up`, `comparing` or
     `writing_fields`."""

@@ -30,7 +30,7 @@ async def locate(db: Database, name: str, partition: str | None) -> Location | N
 
 
 async def locate_all(db: Database, name: str) -> Location | None:
-    """As `locate`, for all partitions of a view at once. The location has no partition."""
+    """Find the target that has all partitions of a view. The location has no partition."""
     view = await _facts(db, name)
     if (by := view.definition.get("partition_by")) is None:
         raise ViewError(f"The view {name!r} has no `partition_by`.", "Leave out --all-partitions.")

@@ -53,7 +53,7 @@ class Pact:
     """The turns of the views that are `together`. Their offers commit in one transaction, or not at all."""
 
     reads: SharedReads
-    """For when their round goes on without them. They wait for each other anyway."""
+    """The reads that they share once their round goes on without them."""
     turns: list["Turn"] = field(default_factory=list)
     is_split: bool = False
     """Whether that cannot be. The views then commit their rows with no `as_of`, and meet again."""

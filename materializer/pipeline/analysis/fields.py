@@ -37,7 +37,7 @@ def fields_needed(pipeline: Pipeline) -> frozenset[str] | None:
 
 
 def paths_needed(source: str, pipeline: Pipeline) -> dict[str, frozenset[str] | None]:
-    """As `fields_read`, but with dotted paths, and leaving aside the order of fields."""
+    """The dotted paths that a pipeline needs of each collection, leaving aside the order of fields."""
     found: defaultdict[str, set[Path]] = defaultdict(set)
     needs = _needs(_with_spelled_projections(pipeline), {WHOLE}, found)
     found[source] |= needs

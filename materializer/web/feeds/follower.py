@@ -70,7 +70,7 @@ class Follower:
         self._doubts: int | None = None
         self._doubts_of_read = 0
         self._last: Standing | None = None
-        """Of the last page that was read, whether or not the client was told of it."""
+        """The standing of the last page that was read, whether or not the client was told of it."""
 
     def wake(self, cause: object) -> None:
         self._is_woken = True

@@ -21,7 +21,7 @@ from storage.server.retries import outlast
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.01, 0.25
 _REST = 2
-"""After a poll it pauses for so many times as long, however many requests come."""
+"""The pause after a poll, as a multiple of the poll's duration, however many requests come."""
 _BETWEEN_NUDGES = 0.1
 """A nudge makes views step at once, whatever `max_load` says, so users must not cause them at will."""
 _FURTHEST_AHEAD = 60
