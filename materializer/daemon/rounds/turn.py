@@ -103,6 +103,10 @@ class Turn:
         return self.seat.is_tied
 
     @property
+    def is_meeting(self) -> bool:
+        return self.pact is not None and self.pact.is_meeting
+
+    @property
     def has_arrived(self) -> bool:
         """Whether the view's rows for the cut are known, if only as an offer."""
         return self.is_done or self.offer is not None
@@ -162,7 +166,7 @@ class Turn:
         awaited = self.round.gathering.awaited
         if self.pact or self.read_offers or len(awaited) > (self in awaited):
             await self._slot.aclose()  # the views that it waits for may need one
-        self.seat.commits += not (self.pact and self.pact.is_meeting)
+        self.seat.commits += not self.is_meeting
         await self.round.gathering.commit(self.offer)
 
     def published(self, offer: Offer, time: Timestamp) -> None:

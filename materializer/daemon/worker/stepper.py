@@ -185,7 +185,7 @@ class Stepper:
             self.seat.budget.spend(clock.now() - began_by_clock, self.seat.spec.view.max_delay)
         await self.publication.stepped(engine)
         took = time.monotonic() - began
-        if not (turn.pact and turn.pact.is_meeting):  # which tells nothing of how long the view's steps take
+        if not turn.is_meeting:  # which tells nothing of how long the view's steps take
             self._note_duration(engine, taken.rebuild, took)
         self._stepped(engine, taken.rebuild, had_work, took)
 

@@ -84,7 +84,7 @@ class TurnTaker:
     def meeting(self) -> Start | None:
         """The turn in which the view's group is to get its `as_of`, if that is next."""
         turn = self.begun and self.begun.turn
-        return self.begun if turn and turn.pact and turn.pact.is_meeting and not turn.is_lost else None
+        return self.begun if turn and turn.is_meeting and not turn.is_lost else None
 
     async def can_begin(self, turn: Turn, may_wait: Callable[[], bool]) -> bool:
         """Wait for the turns that this one comes after."""
