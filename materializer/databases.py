@@ -19,6 +19,7 @@ from pymongo import ReadPreference
 from storage.server.driver import Database
 
 SYSTEM_DATABASES = ("admin", "config", "local")
+_PRIMARY = ReadPreference.PRIMARY.mode
 
 
 def qualified(database: str | None, collection: str) -> str:
@@ -45,4 +46,4 @@ def sibling(db: Database, name: str | None) -> Database:
 
 
 def is_on_primary(db: Database) -> bool:
-    return bool(db.read_preference == ReadPreference.PRIMARY)
+    return bool(db.read_preference.mode == _PRIMARY)

@@ -109,17 +109,17 @@ class Reporter:
         """Write the statuses and the heartbeat from one moment, so that neither is older than the other."""
         host, changed, self._changed = self._host, self._changed, set()
         changed |= {each for each in self._untold if self._is_awaited or each.is_stopping}
-        documents = {
-            each: each.status.document(host.id, each.lease, host.feed.wall)
+        summaries = {
+            each: each.status.summary(host.id, each.lease)
             for each in changed
             if each.lease and each.spec.declared
         }
         statuses = {
-            each: document
-            for each, document in documents.items()
-            if self._is_awaited or each.is_stopping or each.status.is_worth_writing(document)
+            each: each.status.document(summary, each.lease, host.feed.wall)
+            for each, summary in summaries.items()
+            if each.lease and (self._is_awaited or each.is_stopping or each.status.is_worth_writing(summary))
         }
-        self._untold = (self._untold - changed) | (documents.keys() - statuses.keys())
+        self._untold = (self._untold - changed) | (summaries.keys() - statuses.keys())
         # An idle source database is a few seconds behind the feed. Its views are listed only for a waiter.
         cut = host.feed.cut if self._is_awaited else self._lanes.cut
         lanes = filter(None, map(self._coordinator.lane_of, self._workers.values()))
@@ -148,8 +148,8 @@ class Reporter:
         except BaseException:
             self._changed |= changed
             raise
-        for worker, document in statuses.items():
-            worker.status.written(document)
+        for worker in statuses:
+            worker.status.written(summaries[worker])
         await beat(self._db, host.id, host.settings.lease, heartbeat)
 
     def readings(self) -> Iterator[Reading]:

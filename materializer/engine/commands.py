@@ -4,11 +4,7 @@ from collections.abc import Callable
 
 from materializer.engine.tables import is_table
 from materializer.operators.base.queries import Query
-from materializer.pipeline.stages import (
-    Pipeline,
-    Stage,
-    collections_in,
-)
+from materializer.pipeline.stages import Pipeline, Stage, collections_in, is_flat
 
 _STAGES_A_COMMAND = 100
 """The server's limit is 1,000 or 200, by its version and build, and an operator adds stages of its own."""
@@ -21,6 +17,8 @@ def commands_for(query: Query, place_of: Callable[[str], object], *, splits: boo
     tables and the targets of followed views are read after commits that may be later. A command also has one
     collation, so `splits` keeps the query's own stages apart from the later ones.
     """
+    if not splits and is_flat(query.later) and len(query.stages) + len(query.later) <= _STAGES_A_COMMAND:
+        return [[*query.stages, *query.later]]
 
     def reads(stages: Pipeline, collection: str | None = None) -> object:
         name = collection or next(iter(collections_in(stages)), None)

@@ -58,6 +58,10 @@ class StepContext:
     is_diagnosing: bool = False
     """Whether it only looks for the cause of an error, for which nearly the right snapshot will do."""
 
+    def but(self, **changes: Any) -> "StepContext":
+        """A copy with some other fields. A step makes several, and `dataclasses.replace` is slow."""
+        return StepContext(**vars(self) | changes)
+
     def time_of(self, collection: str) -> Timestamp:
         """The snapshot in which a collection is right for the cut."""
         return max(self.as_of, self.inputs.times.get(collection, self.as_of))
@@ -85,24 +89,20 @@ class StepContext:
                 raise Refused(error) from error
             raise
 
-    async def batches(self, query: Query, *, many: bool = False) -> Batches:
+    def batches(self, query: Query, *, many: bool = False) -> Batches:
         if self.pending.count and self._misses_writes(query):
             raise RuntimeError("A query would read a table without the step's own writes to it.")
         if query.collection is None and not (query.stages or query.later):
-            for chunk in in_chunks(list(query.documents), len):
-                yield chunk
-            return
+            return _given(query.documents)
         query = self.inputs.laid_over(query, is_collated=self.plan.collation is not None)
         first, *others = commands_for(query, self._place_of, splits=self.needs_two_collations(query))
         if query.collection is None and not query.stages:
-            found = self._through(_given(list(query.documents)), first)
+            found = self._through(_given(query.documents), first)
         else:
             found = self._run(query.collection, first, query.collation, many=many)
         for stages in others:
             found = self._through(found, stages)
-        async with aclosing(found):
-            async for batch in found:
-                yield batch
+        return found
 
     async def read(self, query: Query) -> list[Encoded]:
         return await collect(self.batches(query))
@@ -145,7 +145,7 @@ class StepContext:
     async def classes(
         self, values: Collection[Wrapped], collation: Collation | None = None
     ) -> dict[Wrapped, Key]:
-        keys = {value: raw.canonical(value) for value in values}
+        keys = dict(zip(values, map(raw.canonical, values), strict=True))
         collation = collation or self.plan.collation or SIMPLE
         if collation == SIMPLE:
             return keys
@@ -192,12 +192,15 @@ class StepContext:
         self, collection: str | None, stages: Pipeline, collation: Collation | None, *, many: bool
     ) -> Batches:
         time = self._snapshot_for(collection, stages)
-        names = [*filter(None, [collection]), *sorted(collections_in(stages) if self.plan.databases else ())]
-        db = self.db_of(names)
-        snapshot = Snapshot(db, time, {"let": self.variables} if self.horizon else {})
-        collation = self.plan.collation and (collation or self.plan.collation)
+        names = [collection] if collection else []
+        names += sorted(collections_in(stages)) if self.plan.databases else ()
+        db, collation = self.db_of(names), self.plan.collation and (collation or self.plan.collation)
         name, prepared = collection and self.collection_for(collection), self.prepared(stages)
-        alone = partial(snapshot.batches, name, prepared, collation, many=many)
+
+        def alone() -> Batches:
+            snapshot = Snapshot(db, time, {"let": self.variables} if self.horizon else {})
+            return snapshot.batches(name, prepared, collation, many=many)
+
         if self.share is None or many or collation or self.horizon or not is_on_primary(db):
             return self.costs.timed(alone())
         return self._shared_or_alone(name, prepared, Place(self._database_of(names), time), alone)
@@ -219,15 +222,19 @@ class StepContext:
         return Place(self.plan.databases.get(collection), self.time_of(collection))
 
     def _database_of(self, names: Sequence[str]) -> str | None:
+        if not (names and self.plan.databases):
+            return None
         if self.plan.spans_databases(names):
             if not self.is_diagnosing:
                 raise RuntimeError("A command would read two databases.")
             self.inputs.was_approximate = True
-        return self.plan.databases.get(names[0]) if names else None
+        return self.plan.databases.get(names[0])
 
     def _snapshot_for(self, collection: str | None, stages: Pipeline) -> Timestamp | None:
         """The time at which one command reads. None is the present, for tables."""
-        joined = collections_in(stages) if collection is None or self.inputs.differ_from_the_cut else set()
+        if collection is not None and not self.inputs.differ_from_the_cut:
+            return None if is_table(collection) else self.as_of
+        joined = collections_in(stages)
         names = [name for name in joined | {collection} if name and not is_table(name)]
         times = set(map(self.time_of, names))
         if len(times) > 1 or joined & self.inputs.overlays.keys():
@@ -275,5 +282,6 @@ def _named_by(query: Query) -> set[str]:
     return {*collections_in(query.stages), *filter(None, [query.collection])}
 
 
-async def _given(documents: list[Encoded]) -> Batches:
-    yield documents
+async def _given(documents: Sequence[Encoded]) -> Batches:
+    for chunk in in_chunks(list(documents), len):
+        yield chunk

@@ -29,7 +29,8 @@ class Costs:
 
     def add(self, seconds: float, now: float) -> None:
         self.seconds[self.node] += seconds
-        self._load, self._at = self.load + seconds / LOAD_SECONDS, now
+        self._load = self._load * math.exp((self._at - now) / LOAD_SECONDS) + seconds / LOAD_SECONDS
+        self._at = now
 
     async def timed(self, batches: Batches) -> Batches:
         async with aclosing(batches):

@@ -29,6 +29,8 @@ from storage.values.raw import Encoded, Key
 _AT_ONCE = 2000
 _FAR_TOO_MANY = 4
 """Times a transaction's limit, for what cannot be committed in parts."""
+_WORTH_COMBINING = 3
+"""Documents for each group. With fewer, grouping them takes the server longer than it saves the daemon."""
 
 
 class _Difference(NamedTuple):
@@ -79,18 +81,25 @@ class EdgePropagator:
         That must happen exactly once, so it commits with the new state. It can read ahead, because such an
         inlet is fed by a plain scan, which reads no table.
         """
-        stages = [*built.of_documents(), *(self.edge.for_many if len(keys.keys) > MANY else self.edge.stages)]
+        edge, is_many, scattered = self.edge, len(keys.keys) > MANY, self.limits.scattered
 
         async def read(chunk: Selection) -> tuple[list[Encoded], list[Encoded]]:
+            combines = is_many and edge.reader not in scattered
+            stages = [*built.of_documents(), *(edge.for_many if combines else edge.stages)]
             return await together(
-                *(collect(at.output(self.head, [chunk], stages)) for at in (then, self.context))
+                collect(then.output(self.head, [chunk], stages)),
+                collect(self.context.output(self.head, [chunk], stages)),
             )
 
         async def absorb(left: list[Encoded], came: list[Encoded]) -> None:
             if not set(left).isdisjoint(came):
                 same = Counter(left) & Counter(came)
                 left, came = (list((Counter(side) - same).elements()) for side in (left, came))
-            await self._absorb(self._counted(left), self._counted(came))
+            sides, written = (self._counted(left), self._counted(came)), self.context.pending.total
+            await self._absorb(*sides)
+            if is_many and (documents := max(sum(map(documents_in, side)) for side in sides)) > MANY:
+                is_scattered = (self.context.pending.total - written) * _WORTH_COMBINING > documents
+                (scattered.add if is_scattered else scattered.discard)(edge.reader)
             self._refuse_if_too_large(len(keys.keys))
 
         chunks = list(chunks_of(keys))

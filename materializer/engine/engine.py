@@ -1,9 +1,9 @@
 """Running the steps of one view, under one claim of its lease."""
 
 import asyncio
-from collections.abc import AsyncIterator
-from contextlib import aclosing, asynccontextmanager, closing
-from dataclasses import replace
+from collections.abc import Awaitable
+from contextlib import aclosing, closing
+from typing import TypeVar
 
 from bson import Timestamp
 
@@ -42,6 +42,8 @@ from materializer.targets.policies import policies_of
 from materializer.targets.target import Target
 from storage.server.driver import Database
 from storage.server.faults import is_refusal
+
+T = TypeVar("T")
 
 
 class Engine:
@@ -167,12 +169,7 @@ class Engine:
         deadline = asyncio.get_running_loop().time() + seconds if seconds else None
         builder = Builder(context, state, self.lease, self.target, self._limits, request)
         with closing(step.rows):
-            async with self._computing(step, deadline):
-                await self._diagnosis.check_culprit(step.diagnosing)
-                if request.moves_on or request.since is None:
-                    await self._move_on(step, request, state, seen)
-                elif state.phase is Phase.WAITING:
-                    state.phase = Phase.STEPPING
+            await self._computed(self._begin(step, request, state, seen), step, deadline)
             if await builder.takes_over():
                 await self._commit_all(builder.write_sets(), step, request, None)
             else:
@@ -273,6 +270,15 @@ class Engine:
     def _reader(self) -> Database:
         return self._build_db if self.is_heavy else self.target.db
 
+    async def _begin(
+        self, step: Step, request: StepRequest, state: ViewState, seen: Timestamp | None
+    ) -> None:
+        await self._diagnosis.check_culprit(step.diagnosing)
+        if request.moves_on or request.since is None:
+            await self._move_on(step, request, state, seen)
+        elif state.phase is Phase.WAITING:
+            state.phase = Phase.STEPPING
+
     async def _move_on(
         self, step: Step, request: StepRequest, state: ViewState, seen: Timestamp | None
     ) -> None:
@@ -316,8 +322,7 @@ class Engine:
         async with aclosing(write_sets):
             last = None
             while True:
-                async with self._computing(step, deadline):
-                    write_set = await anext(write_sets, None)
+                write_set = await self._computed(anext(write_sets, None), step, deadline)
                 if write_set is None:
                     assert last is not None
                     return last
@@ -356,18 +361,19 @@ class Engine:
             self.next_change = request.cut.time + 1  # the snapshot may be gone, so the next step finds out
         elif self.plan.timers:
             committed = await request.turn.inputs_committed()
-            context = replace(step.context, inputs=InputRows({**step.context.inputs.times, **committed}))
+            context = step.context.but(inputs=InputRows({**step.context.inputs.times, **committed}))
             times = [
                 await each.next_change(context, is_idle=not request.changed) for each in self.plan.timers
             ]
             self.next_change = min(filter(None, times), default=None)
 
-    @asynccontextmanager
-    async def _computing(self, step: Step, deadline: float | None) -> AsyncIterator[None]:
-        """Turn what stops a step's reads into the error that says whose fault it is."""
+    async def _computed(self, reading: Awaitable[T], step: Step, deadline: float | None) -> T:
+        """The outcome of a step's reads. What stops them becomes the error that says whose fault it is."""
         try:
+            if deadline is None:
+                return await reading
             async with asyncio.timeout_at(deadline):
-                yield
+                return await reading
         except TimeoutError:
             cause = f"A run took longer than the timeout of {self._timeout:g} s."
             raise ViewError(

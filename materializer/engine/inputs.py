@@ -6,7 +6,7 @@ still to come. The target is then read as it was before, with the changes to its
 """
 
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import Any, Self
 
@@ -52,7 +52,7 @@ class InputRows:
         rest = query.stages[len(filters) :]
         added = {"$unionWith": {"pipeline": [literal_documents(overlay.documents), *filters]}}
         stored = [*filters, _without(overlay, is_collated), *_first_in_order(rest)]
-        return replace(query, stages=[*stored, *[added] * bool(overlay.documents), *rest])
+        return query._replace(stages=[*stored, *[added] * bool(overlay.documents), *rest])
 
 
 @dataclass

@@ -66,8 +66,8 @@ class LateSearch:
         assert context.horizon is not None
         self.freezing, self._horizon, self._plan = freezing, context.horizon, context.plan
         # A join that a date needs may be read a moment early or late.
-        self._now = replace(context, is_diagnosing=True, inputs=replace(context.inputs))
-        self._then = replace(self._now, as_of=seen, inputs=InputRows())
+        self._now = context.but(is_diagnosing=True, inputs=replace(context.inputs))
+        self._then = self._now.but(as_of=seen, inputs=InputRows())
         self._may_fail = view.max_skipped if context.plan.failures else _FEW_FAILURES
         self._with_deletes: set[str] = set()
 

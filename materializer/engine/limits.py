@@ -31,6 +31,8 @@ class StepLimits:
         """Of a range whose writes should fill about one transaction."""
         self._overtaken = 0
         """How often in a row unfinished work was overtaken by the changes that it has to follow."""
+        self.scattered: set[object] = set()
+        """The operators whose last large change was spread over so many groups that combining did not pay."""
         self.may_build = True
         """False after a build on the server that would fail again if it were tried again."""
         self.filled_at_once = self.rows

@@ -1,8 +1,7 @@
 """What a worker asks of its engine."""
 
 from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Mapping, Sequence, Set
-from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from bson import Timestamp
 
@@ -66,8 +65,7 @@ class Turn(Protocol):
         """Wait until the followed views have committed. Gives a snapshot of each target that has that."""
 
 
-@dataclass(frozen=True)
-class StepRequest:
+class StepRequest(NamedTuple):
     """Asks for one of three things: to rebuild, to move on to a new cut, or to go on with work at the old."""
 
     since: Timestamp | None

@@ -1,7 +1,8 @@
 """Finding what the last node's output changes in the target."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from contextlib import aclosing
+from functools import partial
 
 from materializer.engine.context import StepContext
 from materializer.engine.signals import Replan
@@ -36,9 +37,8 @@ class RowComparison:
         self._is_whole = selection == EVERY_KEY or self._plan.rows_by == "result"
         self._keys = set(selection.keys if isinstance(selection, Keys) else ())
         can_collide = self._plan.rows_by == "identity" and not self._is_whole
-        self.diff = Diff(
-            target, context.naming, self._colliding if can_collide else None, policies, renumber=renumber
-        )
+        colliding = partial(_colliding, context, target, self._keys) if can_collide else None
+        self.diff = Diff(target, context.naming, colliding, policies, renumber=renumber)
 
     async def run(self, pieces: Sequence[Selection], *, is_empty: bool, among_old_rows: bool) -> None:
         """Keys of the selection that are in none of the `pieces` have no rows."""
@@ -79,11 +79,6 @@ class RowComparison:
     def _row_key(self, key: Key) -> str:
         return self._context.naming.key(key) if self._plan.rows_by == "identity" else row_key_in(key)
 
-    def _colliding(self, stored: Encoded) -> Wrapped | None:
-        """The identity of a row that only shares the text of its key with one of the selection."""
-        identity = _identity_of(self._context, self._target, stored)
-        return None if identity is None or raw.canonical(identity) in self._keys else identity
-
 
 async def stored_page(
     context: StepContext, target: Target, after: Key | None, size: int
@@ -104,6 +99,12 @@ def key_of_row(context: StepContext, target: Target, stored: Encoded) -> Key | N
         return context.naming.table_key(target.prefix_of(stored) + plain_key(removal(stored).key or ""))
     identity = _identity_of(context, target, stored)
     return raw.canonical(identity) if identity else None
+
+
+def _colliding(context: StepContext, target: Target, keys: Set[Key], stored: Encoded) -> Wrapped | None:
+    """The identity of a row that only shares the text of its key with one of these."""
+    identity = _identity_of(context, target, stored)
+    return None if identity is None or raw.canonical(identity) in keys else identity
 
 
 def _named_row(entry: Encoded) -> Row | Encoded:

@@ -13,8 +13,9 @@ says what it is busy with, besides those keys:
 A view that is `together` with others may be WAITING before it comes back to STEPPING.
 """
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from enum import StrEnum, auto
+from operator import attrgetter
 from typing import Self
 
 from bson import Timestamp
@@ -58,6 +59,8 @@ class Phase(StrEnum):
 
 AMONG_OLD_ROWS = (Phase.COMPARING, Phase.RENUMBERING, Phase.REMOVING)
 PASS_OVER_ROWS = (*AMONG_OLD_ROWS, Phase.WRITING)
+_NEVER_WHOLE = (Phase.CATCHING_UP, Phase.REMOVING, Phase.WAITING)
+_RANGES = attrgetter("ranges")
 
 
 @dataclass
@@ -152,22 +155,24 @@ class ViewState:
     @property
     def is_whole(self) -> bool:
         """Whether the rows are the pipeline's result at the view's cut."""
-        is_busy = self.phase in (Phase.CATCHING_UP, Phase.REMOVING, Phase.WAITING)
-        return not (is_busy or self.first_waiting_node is not None or self.uncompared or any(self.dirty))
+        for dirty in (*self.dirty, self.uncompared):
+            if dirty.keys or dirty.ranges:
+                return False
+        return self.first_waiting_node is None and self.phase not in _NEVER_WHOLE
 
     @property
     def is_in_a_pass(self) -> bool:
         """Whether it has ranges of keys or of rows to go through, and not only keys that it can name."""
-        has_ranges = any(dirty.ranges for dirty in (*self.dirty, self.uncompared))
-        return has_ranges or self.phase is Phase.REMOVING
+        return self.phase is Phase.REMOVING or any(map(_RANGES, (*self.dirty, self.uncompared)))
 
     @property
     def next_to_run(self) -> int | None:
         """The node that a step would go on with, or None if that needs further changes first."""
-        first = next((index for index, dirty in enumerate(self.dirty) if dirty.keys or dirty.ranges), None)
-        if first is None and (self.phase is Phase.REMOVING or self.may_compare):
-            first = len(self.dirty) - 1
-        return first if first is not None and self.may_run(first) else None
+        for index, dirty in enumerate(self.dirty):
+            if dirty.keys or dirty.ranges:
+                return index if self.may_run(index) else None
+        last = len(self.dirty) - 1
+        return last if (self.phase is Phase.REMOVING or self.may_compare) and self.may_run(last) else None
 
     def may_run(self, index: int) -> bool:
         return self.phase is not Phase.CATCHING_UP and (
@@ -204,18 +209,20 @@ class ViewState:
 
     def copy(self) -> Self:
         """A state with its own dirty keys. It shares the counts, which go with the writes to tables."""
-        return replace(self, dirty=[dirty.copy() for dirty in self.dirty], uncompared=self.uncompared.copy())
+        own: Document = {"dirty": list(map(Dirty.copy, self.dirty)), "uncompared": self.uncompared.copy()}
+        return type(self)(**vars(self) | own)
 
     def document(self) -> Document:
+        is_whole = self.is_whole
         return {
             **vars(self),
             "fallbacks": dict(vars(self.fallbacks)),
-            "inputs": self.inputs.document(is_whole=self.is_whole),
-            "dirty": [dirty.document() for dirty in self.dirty],
+            "inputs": self.inputs.document(is_whole=is_whole),
+            "dirty": list(map(Dirty.document, self.dirty)),
             "phase": self.phase.value,
             "fill": self.fill and self.fill.document(),
             "uncompared": self.uncompared.document() if self.uncompared else None,
-            "torn": not self.is_whole,
+            "torn": not is_whole,
         }
 
     @classmethod

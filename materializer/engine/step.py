@@ -53,11 +53,10 @@ class Step:
         self.context = context
         self.attempt: Attempt | None = None
         """The keys that it is evaluating, to which an error can be traced."""
-        self.diagnosing = replace(context, is_diagnosing=True)
+        self.diagnosing = context.but(is_diagnosing=True)
         self.skips = Skips(self.diagnosing, target, state.skipped, state.stopped)
         self.rows = RowStep(context, state, target, limits, policies, self.skips)
         self._state, self._target, self._limits, self._nodes = state, target, limits, context.plan.nodes
-        self._places = {each: index for index, node in enumerate(self._nodes) for each in node.operators}
         self._took_part_of_a_pass = False
 
     async def note(
@@ -68,16 +67,13 @@ class Step:
         `changed` has the ids by collection, or None where there were too many to name.
         """
         fully_dirty = {}
-        for operator, index in self._places.items():
+        for operator, index in self.context.plan.places.items():
             self.context.costs.node = index
             questions = [
-                *(
-                    partial(self._changed, operator, name, changed[name])
-                    for name in operator.watches & changed.keys()
-                ),
-                partial(operator.time_passed, self.context, before),
+                partial(self._changed, operator, name, changed[name])
+                for name in operator.watches & changed.keys()
             ]
-            for ask in questions:
+            for ask in (*questions, partial(operator.time_passed, self.context, before)):
                 if self._state.dirty[index].is_all:
                     break
                 if everything := self._mark(operator, await ask()):
@@ -217,7 +213,7 @@ class Step:
             elif isinstance(selection, Keys):
                 built = KeyRange(None, dirty.ranges[0].after) if dirty.ranges else EVERY_KEY
                 before = self._state.before or context.as_of
-                then = replace(context, as_of=before, inputs=InputRows(self._state.inputs.before))
+                then = context.but(as_of=before, inputs=InputRows(self._state.inputs.before))
                 await propagator.diff_snapshots(selection, then, built)
             else:
                 await propagator.add_range(selection, size)
@@ -227,7 +223,9 @@ class Step:
         return WriteSet(self._state, self.context.pending, ends_step=False)
 
     def _mark(self, operator: Operator, dirtied: Dirtied) -> Everything | None:
-        index = self._places[operator]
+        if not dirtied:
+            return None
+        index = self.context.plan.places[operator]
         if self._nodes[index].head.key_expression is None and isinstance(dirtied, Everything):
             dirtied = [ONLY_KEY]
         return self._state.mark(index, dirtied, self.context.max_keys)

@@ -8,6 +8,7 @@ from materializer.pipeline.expressions import LOGICAL, references
 Condition: TypeAlias = dict[str, Any]
 """A query with one field."""
 
+_WITH_EXPRESSIONS = frozenset({"$expr", *LOGICAL})
 _NEVER_FAILING = frozenset(
     "$and $or $not $eq $ne $gt $gte $lt $lte $cmp $cond $ifNull $type $isArray $isNumber $toBool".split()
 )
@@ -32,7 +33,9 @@ def conjuncts(query: Any) -> Iterator[Condition]:
 
 def can_fail(query: Any) -> bool:
     """Whether a query can fail on some documents and not on others. Only an `$expr` can."""
-    return isinstance(query, dict) and any(
+    if not isinstance(query, dict) or _WITH_EXPRESSIONS.isdisjoint(query):
+        return False
+    return any(
         expression_can_fail(value)
         if name == "$expr"
         else name in LOGICAL and isinstance(value, list) and any(map(can_fail, value))

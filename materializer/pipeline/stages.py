@@ -1,6 +1,7 @@
 """The shape of stages: their names, their sub-pipelines and the collections that they read."""
 
 from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
 from typing import Any, TypeAlias
 
 from materializer.pipeline.kinds import KINDS, Kind, kind_for
@@ -13,6 +14,7 @@ SETTERS = frozenset({"$set", "$addFields"})
 REPLACERS = frozenset({"$replaceRoot", "$replaceWith"})
 """Both pairs are two spellings of one stage."""
 ROW_LOCAL = frozenset(name for name, kind in KINDS.items() if kind.is_row_local)
+_WITH_MORE = frozenset({"$lookup", "$graphLookup", "$unionWith", "$facet"})
 
 
 def parts(stage: Stage) -> tuple[str, Any]:
@@ -29,6 +31,11 @@ def kind_of(stage: Stage) -> Kind:
 
 def path_of(dotted: str) -> Path:
     return tuple(dotted.split("."))
+
+
+def is_flat(pipeline: Pipeline) -> bool:
+    """Whether no stage has a sub-pipeline or reads another collection, as in most of a step's commands."""
+    return _WITH_MORE.isdisjoint(chain.from_iterable(pipeline))
 
 
 def collection_of(stage: Stage) -> str | None:
@@ -74,6 +81,8 @@ def map_subpipelines(stage: Stage, change: Callable[[Pipeline], Pipeline]) -> St
 
 def renamed(pipeline: Pipeline, new_name: Callable[[str], str]) -> list[Stage]:
     """The stages, with another name for each collection that they join or add, at any depth."""
+    if is_flat(pipeline):
+        return list(pipeline)
     stages = []
     for stage in pipeline:
         name, spec = parts(stage := map_subpipelines(stage, lambda inner: renamed(inner, new_name)))
@@ -92,6 +101,8 @@ def all_stages(pipeline: Pipeline) -> Iterator[Stage]:
 
 
 def collections_in(pipeline: Pipeline) -> set[str]:
+    if is_flat(pipeline):
+        return set()
     return {name for stage in all_stages(pipeline) if (name := collection_of(stage))}
 
 

@@ -146,11 +146,16 @@ class Plan:
         ]
 
     @cached_property
+    def places(self) -> dict[Operator, int]:
+        """The index of each operator's node."""
+        return {operator: index for index, node in enumerate(self.nodes) for operator in node.operators}
+
+    @cached_property
     def tables(self) -> list[Table]:
         of_operators = [table for operator in self.operators for table in operator.tables]
         return [*of_operators, *filter(None, [self.failures])]
 
-    @property
+    @cached_property
     def periodic(self) -> bool:
         """Whether the result can change with no event to say so."""
         return any(node.head.is_periodic for node in self.nodes)
@@ -191,7 +196,7 @@ class Plan:
         by_stage = (collections_in([stage]) for node in self.nodes for stage in node.stages)
         return [*(operator.read_at_once for operator in self.operators), *by_stage]
 
-    @property
+    @cached_property
     def reads_the_past(self) -> bool:
         """Whether the first node's last output comes from the snapshot at the previous cut."""
         return any(edge.inlet.table is None for edge in self.nodes[0].edges)

@@ -98,9 +98,9 @@ class Lease:
     def is_told_by_the_mark(self, checkpoint: Document) -> bool:
         """Whether a checkpoint differs from the last only by a later time, which its mark will have."""
         last = self.stored
-        if not checkpoint["mark_id"] or checkpoint["torn"] or last.keys() != checkpoint.keys():
+        if not checkpoint["mark_id"] or checkpoint["torn"]:
             return False
-        is_same = all(value == last[name] for name, value in checkpoint.items() if name not in _TIMES)
+        is_same = last == checkpoint | {name: last.get(name) for name in _TIMES}
         return is_same and checkpoint["time"] > self.checkpoint["time"]
 
     def check(self) -> Write:

@@ -30,6 +30,8 @@ class Spool:
 
     def __iter__(self) -> Iterator[Any]:
         self._held.sort()
+        if not self._runs:
+            return iter(self._held)
         return iter(heapq.merge(*(self._read(*run) for run in self._runs), self._held))
 
     def close(self) -> None:

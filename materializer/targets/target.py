@@ -3,9 +3,8 @@
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import aclosing
-from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from bson import Timestamp
 from more_itertools import chunked
@@ -31,8 +30,7 @@ Find: TypeAlias = Callable[[str, Document, int], Batches]
 """Reads the documents of a collection that match a query, given about how many do."""
 
 
-@dataclass(frozen=True)
-class Commit:
+class Commit(NamedTuple):
     """One transaction of a step."""
 
     changes: Sequence[Change]

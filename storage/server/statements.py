@@ -5,9 +5,8 @@ command of its own, and so does every one where the server refuses `bulkWrite`.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from itertools import groupby, islice
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 from weakref import WeakSet
 
 from more_itertools import constrained_batches
@@ -35,8 +34,7 @@ class SendAgain(Exception):
     """The transaction was sent in a way that this server turns out not to know."""
 
 
-@dataclass(frozen=True)
-class Write:
+class Write(NamedTuple):
     """Statements of one kind on one collection. With `or_else`, each must find its document."""
 
     kind: Literal["insert", "update", "delete"]

@@ -48,6 +48,7 @@ _BEYOND_STATED_LENGTH = {
     DB_POINTER: 16,
 }
 _WITH_SEVERAL_ENCODINGS = frozenset({DOUBLE, LONG, DECIMAL, SYMBOL, DOCUMENT, ARRAY, CODE_WITH_SCOPE})
+_KINDS = [bytes([kind]) for kind in range(256)]
 _INT32 = struct.Struct("<i")
 _ENCODING = CODEC.with_options(uuid_representation=UuidRepresentation.STANDARD)
 
@@ -64,14 +65,19 @@ def split(batch: bytes) -> list[Encoded]:
 
 def elements(document: bytes) -> list[tuple[bytes, Tagged]]:
     """Each top-level name with its value, also where a name is repeated."""
-    found, start, last = [], 4, len(document) - 1
+    found: list[Any] = []
+    start, last = 4, len(document) - 1
     while start < last:
-        value = document.index(0, start + 1) + 1
-        size = _FIXED_SIZES.get(document[start])
-        end = _end(document, document[start], value) if size is None else value + size
-        found.append((document[start + 1 : value - 1], document[start : start + 1] + document[value:end]))
+        kind, value = document[start], document.index(0, start + 1) + 1
+        if kind in _FIXED_SIZES:
+            end = value + _FIXED_SIZES[kind]
+        elif kind == DOCUMENT:
+            end = value + _INT32.unpack_from(document, value)[0]
+        else:
+            end = _end(document, kind, value)
+        found.append((document[start + 1 : value - 1], _KINDS[kind] + document[value:end]))
         start = end
-    return cast("list[tuple[bytes, Tagged]]", found)
+    return found
 
 
 def fields(document: bytes) -> dict[bytes, Tagged]:
@@ -81,6 +87,18 @@ def fields(document: bytes) -> dict[bytes, Tagged]:
     if len(found) < len(pairs):
         found.update(reversed(pairs))
     return found
+
+
+def field(document: bytes, name: bytes) -> Tagged:
+    """The value of a field that the document must have. It is quick for one of the first."""
+    start = 4
+    while kind := document[start]:
+        value = document.index(0, start + 1) + 1
+        end = _end(document, kind, value)
+        if document[start + 1 : value - 1] == name:
+            return Tagged(_KINDS[kind] + document[value:end])
+        start = end
+    raise KeyError(name)
 
 
 def id_of(document: bytes) -> Tagged | None:

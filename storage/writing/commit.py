@@ -1,6 +1,5 @@
 """Committing changes to a log: those of a view, and those of an application."""
 
-import dataclasses
 from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
 from functools import partial
@@ -186,7 +185,7 @@ def _mark_write(
     if notice is None:
         return plain
     updates = [(mine, {"$set": {**fields, NOTICE: notice}}), ({"_id": log.mark_id}, {"$unset": {NOTICE: ""}})]
-    return dataclasses.replace(Write.update(LOGS, updates, or_else=plain.or_else), lean=plain)
+    return Write.update(LOGS, updates, or_else=plain.or_else)._replace(lean=plain)
 
 
 def _notice(head: Document, mark: Mark, changes: Sequence[Change]) -> Document | None:

@@ -67,7 +67,7 @@ def _settled(document, is_collated):
     """A group may show any of its encodings of a value, and its sets and its tally have no order."""
     if "id" in document:
         del document["_id"]
-    if "sums" in document:
+    if "row" in document:
         document["encodings"] = sorted(document.get("encodings", ()))
         document["row"] = {
             name: sorted(

@@ -210,6 +210,8 @@ class Turn:
         self.is_done, self.written_at = True, self.seat.written_at
         self._left, self.seat.trusts_overlays = (self.seat.engine, self.seat.commits), True
         self.stopped = self.stopped if self.offer or not state else frozenset(state.stopped)
+        if not self.followers:
+            self.offer = None  # it refers to the turn, so its writes would stay until the next collection
         self._end()
 
     def lose(self) -> None:

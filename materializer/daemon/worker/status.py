@@ -1,7 +1,7 @@
 """The state of one view, from which its status document is written."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import NamedTuple
 
@@ -23,13 +23,15 @@ from materializer.views.definition import Definition
 from materializer.views.failure import Failure
 from storage.server.driver import Document
 
-_OF_EVERY_STEP = ("as_of", "nodes", "table_bytes", "load", "load_at")
 _STEPS_UNTOLD, _SECONDS_UNTOLD, _SHARE_UNTOLD = 25, 2.0, 0.1
 """Writing the status costs about as much oplog as a small step, so it waits for so many, or so much work."""
 
 
-class _Written(NamedTuple):
+class Summary(NamedTuple):
+    """As much of a status as tells whether it is worth writing."""
+
     lasting: Document
+    """The fields that an ordinary step leaves as they are."""
     steps: int
     seconds: float
     table_bytes: int
@@ -78,23 +80,25 @@ class ViewStatus:
     """The last refresh request whose rebuild has ended, well or badly."""
     steps: int = 0
     fields: FieldsStatus = field(default_factory=FieldsStatus)
-    _written: "_Written | None" = None
+    _written: Summary | None = None
 
-    def is_worth_writing(self, document: Document) -> bool:
-        """Whether a status document tells more than the last one, besides a later time and small costs."""
-        last, now = self._written, self._summary(document)
+    def summary(self, daemon: str, lease: Lease) -> Summary:
+        table_bytes = sum(lease.checkpoint.get("sizes", {}).values())
+        return Summary(
+            self._lasting(daemon, lease), self.steps, sum(self.costs.seconds.values()), table_bytes
+        )
+
+    def is_worth_writing(self, now: Summary) -> bool:
+        """Whether a status tells more than the last one, besides a later time and small costs."""
+        last = self._written
         if last is None or last.lasting != now.lasting:
             return True
         if abs(now.table_bytes - last.table_bytes) > _SHARE_UNTOLD * last.table_bytes:
             return True
         return now.steps - last.steps >= _STEPS_UNTOLD or now.seconds - last.seconds >= _SECONDS_UNTOLD
 
-    def written(self, document: Document) -> None:
-        self._written = self._summary(document)
-
-    def _summary(self, document: Document) -> "_Written":
-        lasting = {name: value for name, value in document.items() if name not in _OF_EVERY_STEP}
-        return _Written(lasting, self.steps, sum(self.costs.seconds.values()), document["table_bytes"])
+    def written(self, summary: Summary) -> None:
+        self._written = summary
 
     @property
     def state(self) -> str:
@@ -127,7 +131,11 @@ class ViewStatus:
             else []
         )
 
-    def document(self, daemon: str, lease: Lease, now: datetime | None) -> Document:
+    def document(self, summary: Summary, lease: Lease, now: datetime | None) -> Document:
+        costs = {"table_bytes": summary.table_bytes, "nodes": self.nodes(lease), "load": self.costs.load}
+        return {**summary.lasting, "as_of": lease.right_at, **costs, "load_at": now}
+
+    def _lasting(self, daemon: str, lease: Lease) -> Document:
         assert self.spec.declared is not None
         plan, state, together = self.plan, self.state, self.spec.declared.together
         freezing = lease.checkpoint.get("freezing", {})
@@ -136,17 +144,12 @@ class ViewStatus:
             "state": state,
             "strategy": plan and plan.strategy,
             "reason": plan and plan.reason,
-            "as_of": lease.right_at,
             "rows": lease.rows,
-            "table_bytes": sum(lease.checkpoint.get("sizes", {}).values()),
             "skipped": skipped_of(lease),
             "kept": freezing.get("kept", 0),
             "late": late_of(lease),
             "partial": list(map(as_datetime, freezing.get("partial", ()))),
             "stopped": list(map(partition_in, sorted(lease.checkpoint.get("stopped", ())))),
-            "nodes": self.nodes(lease),
-            "load": self.costs.load,
-            "load_at": now,
             "daemon": daemon,
             "target": self.spec.declared.target,
             "partition": self.placement and self.placement.form.partition,
@@ -161,7 +164,7 @@ class ViewStatus:
             "view": self.spec.name,
             "term": lease.term,
             "definition": self.spec.declared.digest,
-            "planned_with": plan and {"setting": asdict(plan.setting), "fallbacks": asdict(plan.fallbacks)},
+            "planned_with": plan and {"setting": vars(plan.setting), "fallbacks": vars(plan.fallbacks)},
             # `wait` asks for a rebuild of such a view, which is what `lookback` is there to avoid.
             "blind": bool(plan and plan.has_no_events and not self.spec.view.lookback),
             "tried": self.tried,

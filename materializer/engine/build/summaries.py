@@ -2,7 +2,7 @@
 
 import time
 from contextlib import aclosing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import structlog
@@ -46,7 +46,7 @@ async def forecast(context: StepContext, entries: Query, size: int) -> Forecast:
     """Judge by the first documents of a source of this size."""
     counting: list[Stage] = [{"$group": {"_id": "$group"}}, {"$count": "groups"}]
     began = time.monotonic()
-    found = await context.read(replace(entries, stages=[*entries.stages, {"$limit": _SAMPLE}]).then(counting))
+    found = await context.read(entries._replace(stages=[*entries.stages, {"$limit": _SAMPLE}]).then(counting))
     seconds, sample = time.monotonic() - began, min(size, _SAMPLE)
     return Forecast(seconds * size / sample, bool(found) and raw.loosely(found[0])["groups"] > sample / 10)
 

@@ -1,7 +1,7 @@
 """Telling whether a step's error is the view's fault, and which document or group it comes from."""
 
 from contextlib import aclosing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import takewhile
 
 from pymongo.errors import OperationFailure
@@ -158,7 +158,7 @@ async def _fails_as_a_whole(context: StepContext) -> bool:
     if context.plan.fallbacks.refusal is not None:
         return True
     pipeline = bind_clock(context.plan.as_written, context.as_of)
-    found = replace(context, as_written=True).batches(Query(context.plan.source, pipeline), many=True)
+    found = context.but(as_written=True).batches(Query(context.plan.source, pipeline), many=True)
     try:
         async with aclosing(found):
             async for _ in found:

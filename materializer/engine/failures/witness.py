@@ -4,7 +4,6 @@ A plan also computes things of its own, such as sort keys and the values that a 
 documents that the pipeline only passes on. If only those fail, the data is not at fault.
 """
 
-from dataclasses import replace
 from itertools import takewhile
 
 from pymongo.errors import OperationFailure
@@ -47,14 +46,14 @@ async def fails_on(context: StepContext, node: Node, key: Key) -> bool:
     can_run_whole = not context.plan.spans_databases(context.plan.inputs)
     if can_run_whole and subject.kind == "document" and subject.collection not in {None, *joined}:
         return await error_alone(context, subject) is not None
-    as_written = FailureBisector(replace(context, as_written=True), node.head, [[*node.stages, *later]])
+    as_written = FailureBisector(context.but(as_written=True), node.head, [[*node.stages, *later]])
     return await as_written.error_in(keys) is not None
 
 
 async def error_alone(context: StepContext, document: Subject) -> Exception | None:
     """The error of the pipeline as written, if its source and its unions have only this one document."""
     try:
-        found = await replace(context, as_written=True).read(
+        found = await context.but(as_written=True).read(
             Query(
                 context.plan.source,
                 [*_only(document, context.plan.source, context.plan.as_written), *ONLY_TOO_LARGE],

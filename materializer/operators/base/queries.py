@@ -1,7 +1,7 @@
 """What an operator asks the server for."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from materializer.operators.base.tables import Collation
 from materializer.pipeline.stages import Pipeline, Stage
@@ -16,8 +16,7 @@ ODD_VALUE = "materializer_joins_no_"
 """In the error of a query that has met a value which only a plain join can take."""
 
 
-@dataclass(frozen=True)
-class Query:
+class Query(NamedTuple):
     """A pipeline on a source at the step's cut, on a table, or on `documents`."""
 
     collection: str | None
@@ -31,7 +30,7 @@ class Query:
     """The collation for `stages`, if they use an index that may not have the view's."""
 
     def then(self, stages: Pipeline) -> "Query":
-        return replace(self, later=[*self.later, *stages])
+        return self._replace(later=[*self.later, *stages])
 
 
 def literal_documents(documents: Sequence[Encoded]) -> Stage:

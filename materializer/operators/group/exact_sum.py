@@ -30,6 +30,10 @@ class ExactSum:
     def stored(self) -> dict[str, Any]:
         return {name: _compact(value) for name, value in sorted(self._parts.items()) if value}
 
+    def is_of_ints(self, count: int) -> bool:
+        """Whether so many documents have each added an int, so that the total tells all the state."""
+        return self._parts["int"] == count and _fits_long(self._parts["whole"])
+
     def add_integers(self, ints: int, longs: int, total: int, sign: int) -> None:
         """Add terms that the server has counted and added up."""
         self._parts["int"] += sign * ints

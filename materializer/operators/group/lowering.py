@@ -15,6 +15,7 @@ from materializer.operators.group.distinct import Distinct
 from materializer.operators.group.keys import group_value
 from materializer.operators.group.operator import Accumulate
 from materializer.operators.group.ranks import Ranked, Ranks
+from materializer.operators.group.stored import Adding
 from materializer.operators.group.sums import Average, Constant, Total, is_constant, term_name
 from materializer.operators.group.totals import Totals
 from materializer.pipeline.analysis.fields import fields_needed
@@ -169,7 +170,8 @@ def _follow(draft: Draft, stage: Stage, found: _Accumulators) -> None:
             draft.index([("id", 1)]),
         )
         groups.id_field, groups.id_collation = "id", draft.collation
-        totals = Totals(groups, members, found.adding, len(found.terms.items), spec["_id"], draft.is_collated)
+        adding = Adding(found.adding, len(found.terms.items))
+        totals = Totals(groups, members, adding, spec["_id"], draft.is_collated)
         keys = StoredKeys(groups, "id", draft.collation)
     else:
         keys = StoredKeys(ranks.members, "group", draft.collation)

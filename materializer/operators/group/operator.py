@@ -1,7 +1,7 @@
 """Accumulate: a `$group` whose accumulators add up or rank. Its plain twin is the stage on all documents."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from materializer.operators.base.context import Context, Pending
@@ -54,7 +54,7 @@ class Accumulate(Head):
             {"$group": {"_id": ["$_id"], "row": {"$mergeObjects": "$$ROOT"}}},
             {"$replaceWith": {name: f"$row.{name}" for name in self.fields}},
         ]
-        return [replace(ranked, stages=[*ranked.stages, *merging])]
+        return [ranked._replace(stages=[*ranked.stages, *merging])]
 
 
 def _of_totals(totals: Totals, selection: Selection, pending: Pending) -> list[Query]:
@@ -63,7 +63,7 @@ def _of_totals(totals: Totals, selection: Selection, pending: Pending) -> list[Q
     if not isinstance(selection, Keys) or totals.is_collated:
         return [Query(table.alias, [*matching(table, selection.on("id"), pending), _ROWS], overlaid=True)]
     written = pending.written(table, selection.keys)
-    rows = [raw.inner(raw.fields(group)[b"row"]) for group in written.values() if group]
+    rows = [raw.inner(raw.field(group, b"row")) for group in written.values() if group]
     others = Keys([key for key in selection.keys if key not in written])
     read = [Query(table.alias, [{"$match": others.on("id")}, _ROWS], overlaid=True)] if others.keys else []
     return [Query(None, documents=rows), *read]

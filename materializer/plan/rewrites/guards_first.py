@@ -19,7 +19,7 @@ from typing import Any
 
 from materializer.pipeline.conditions import can_fail, conjuncts
 from materializer.pipeline.expressions import LOGICAL, operators
-from materializer.pipeline.stages import Pipeline, Stage, map_subpipelines, must_be_first
+from materializer.pipeline.stages import Pipeline, Stage, is_flat, map_subpipelines, must_be_first
 from materializer.pipeline.tags import TAG, untagged
 
 HOLDS = f"{TAG}_holds"
@@ -32,11 +32,13 @@ class InAnyOrder(dict[str, Any]):
 
 
 def guards_first(pipeline: Pipeline) -> Pipeline:
-    return [each for stage in pipeline for each in _in_order(map_subpipelines(stage, guards_first))]
+    if not is_flat(pipeline):
+        pipeline = [map_subpipelines(stage, guards_first) for stage in pipeline]
+    return [each for stage in pipeline for each in (_in_order(stage) if "$match" in stage else [stage])]
 
 
 def _in_order(stage: Stage) -> Pipeline:
-    if isinstance(stage, InAnyOrder) or not can_fail(stage.get("$match")) or must_be_first(stage):
+    if isinstance(stage, InAnyOrder) or not can_fail(stage["$match"]) or must_be_first(stage):
         return [stage]
     conditions = list(conjuncts(stage["$match"]))
     guards = [each for each in conditions if not can_fail(each)]
