@@ -12,6 +12,6 @@ _COMMAND_BYTES = 2_000_000
 
 
 def in_chunks(items: Iterable[T], size_of: Callable[[T], int]) -> Iterator[list[T]]:
-    if isinstance(items, list) and len(items) == 1:  # as after nearly every lone write
-        return iter([items])
+    if isinstance(items, (list, set)) and len(items) == 1:  # as after nearly every lone write
+        return iter([list(items)])
     return map(list, constrained_batches(items, _COMMAND_BYTES, _COMMAND_ITEMS, size_of, strict=False))

@@ -1,8 +1,8 @@
 """Running coroutines side by side, and waiting, without leaving a task behind."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterable
-from contextlib import suppress
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Coroutine, Iterable
+from contextlib import closing, suppress
 from typing import Any, TypeVar
 
 A = TypeVar("A")
@@ -24,6 +24,12 @@ async def together(first: Awaitable[A], second: Awaitable[B]) -> tuple[A, B]:
     except BaseException:
         await cancel([started])
         raise
+
+
+async def in_turn(first: Awaitable[A], second: Coroutine[Any, Any, B]) -> tuple[A, B]:
+    """As `together`, with no task, for a second whose work is already on its way."""
+    with closing(second):
+        return await first, await second
 
 
 async def ahead(items: AsyncIterator[A]) -> AsyncGenerator[A, None]:

@@ -73,7 +73,7 @@ class Backlog:
 
     @property
     def size(self) -> int:
-        return sum(len(ids or ()) for ids in self.changed.values())
+        return sum(map(len, filter(None, self.changed.values())))
 
     @property
     def has_overflowed(self) -> bool:

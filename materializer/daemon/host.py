@@ -62,9 +62,11 @@ class Host:
     """As `db`, but its commands name no view."""
     budget: Budget
     """Of all rounds."""
+    asks_for_places: bool
+    """Whether `place` asks the program's `storage_targets`, whose answer can change at any time."""
     claims: Claims = field(default_factory=Claims)
     opening: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(OPENING))
-    tidying: set["asyncio.Task[None]"] = field(default_factory=set)
+    background: set["asyncio.Task[None]"] = field(default_factory=set)
 
     def next_claim(self) -> int:
         self.claims.made += 1
@@ -95,6 +97,10 @@ class Host:
             except Exception as error:
                 log.error("cleanup_failed", **crash(error))
 
-        task = asyncio.create_task(attempt(), name="materializer tidy")
-        self.tidying.add(task)
-        task.add_done_callback(self.tidying.discard)
+        self.spawn(attempt(), "materializer tidy")
+
+    def spawn(self, work: Coroutine[Any, Any, None], name: str) -> None:
+        """Run work that raises nothing in a task of its own, which ends with the daemon."""
+        task = asyncio.create_task(work, name=name)
+        self.background.add(task)
+        task.add_done_callback(self.background.discard)

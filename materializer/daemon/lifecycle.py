@@ -77,6 +77,7 @@ class Materializer:
         self.id = f"{socket.gethostname()}-{os.getpid()}-{secrets.token_hex(3)}"
         self._clock = clock or Clock()
         self._place = partial(place, settings=self.settings, row_key=row_key, storage_targets=storage_targets)
+        self._asks_for_places = storage_targets is not None
         hints = Hints(publish, hint_topic, row_id_of)
         self._generations = GenerationOptions(self._clock, self.settings.generation_grace, hints, target_id)
         self._clients = AsyncExitStack()
@@ -174,6 +175,7 @@ class Materializer:
             feed,
             db,
             Budget(settings.max_load, self._clock),
+            self._asks_for_places,
         )
         coordinator = await self._join(host)
         duties = (
@@ -256,7 +258,7 @@ class Materializer:
         finally:
             await cancel([handing_over, *self._tasks, *coordinator.tasks.values()])
             await coordinator.lanes.close()
-            await cancel(host.tidying)
+            await cancel(host.background)
             coordinator.reporter.stop_timer()
         if error := TimeoutError("out of time") if handing_over.cancelled() else handing_over.exception():
             log.warning("hand_over_unfinished", daemon=self.id, error=told(error))

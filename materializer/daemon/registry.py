@@ -72,7 +72,7 @@ class Spec:
             qualified(self.source_database, name) for name in self.facts
         }
 
-    @property
+    @cached_property
     def view(self) -> Definition:
         assert self.declared is not None and isinstance(self.declared.definition, Definition)
         return self.declared.definition
@@ -82,7 +82,7 @@ class Spec:
         assert self.planned is not None
         return self.planned
 
-    @property
+    @cached_property
     def paused(self) -> bool:
         definition = self.declared and self.declared.definition
         return isinstance(definition, Definition) and definition.paused

@@ -1,10 +1,10 @@
 """A step's reads: of the sources at its cut, and of the tables with its own writes. None of them commits."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Coroutine, Iterable, Iterator, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from bson import DatetimeMS, Timestamp
 
@@ -15,7 +15,7 @@ from materializer.engine.commands import commands_for
 from materializer.engine.costs import Costs
 from materializer.engine.inputs import InputRows
 from materializer.engine.pending import PendingWrites
-from materializer.engine.shared_reads import Place, Share
+from materializer.engine.shared_reads import Answer, Place, Share
 from materializer.engine.signals import Refused
 from materializer.engine.tables import Tables, is_table
 from materializer.feed.snapshots import MANY, Batches, Snapshot, collect, find_raw
@@ -30,10 +30,16 @@ from materializer.plan import Plan
 from materializer.plan.rewrites import guards_first
 from materializer.targets.freezing import Horizon
 from materializer.targets.naming import Naming
+from materializer.tasks import in_turn, together
 from storage.server.driver import Database, Document, list_collections
 from storage.server.faults import is_refusal
 from storage.values import raw
 from storage.values.raw import Encoded, Key, Wrapped
+
+A = TypeVar("A")
+B = TypeVar("B")
+
+_PRESENT = Place(None, None)
 
 
 @dataclass
@@ -73,27 +79,28 @@ class StepContext:
         date = DatetimeMS(int(max(self.horizon.needed_from, -(2**63))))
         return {HORIZON: date, IS_HELD: bool(self.horizon.behind)}
 
-    async def output(self, head: Head, pieces: Sequence[Selection], stages: Pipeline) -> Batches:
+    def output(self, head: Head, pieces: Sequence[Selection], stages: Pipeline) -> Batches:
         """What the stages make of the documents that the head has under the keys."""
-        try:
-            for chunk in (chunk for piece in pieces for chunk in chunks_of(piece)):
-                is_few = head.key_expression is None or (isinstance(chunk, Keys) and len(chunk.keys) <= MANY)
-                for query in head.queries(chunk, self.pending):
-                    found = self.batches(query.then(stages), many=not is_few or bool(head.untraced))
-                    async with aclosing(found):
-                        async for batch in found:
-                            self.costs.documents[self.costs.node] += len(batch)
-                            yield batch
-        except Exception as error:
-            if is_refusal(error):
-                raise Refused(error) from error
-            raise
+        reads = (
+            self.batches(query.then(stages), many=not _is_few(head, chunk))
+            for piece in pieces
+            for chunk in chunks_of(piece)
+            for query in head.queries(chunk, self.pending)
+        )
+        return self._one_after_another(next(reads, None), reads)
+
+    def side_by_side(
+        self, head: Head, selection: Selection, first: Awaitable[A], second: Coroutine[Any, Any, B]
+    ) -> Awaitable[tuple[A, B]]:
+        """Await two that each take up a read under these keys, which has been asked for."""
+        are_shared = self.share and _is_few(head, selection) and not (self.plan.collation or self.horizon)
+        return (in_turn if are_shared else together)(first, second)
 
     def batches(self, query: Query, *, many: bool = False) -> Batches:
+        if not query.reads:
+            return _given(query.documents)
         if self.pending.count and self._misses_writes(query):
             raise RuntimeError("A query would read a table without the step's own writes to it.")
-        if query.collection is None and not (query.stages or query.later):
-            return _given(query.documents)
         query = self.inputs.laid_over(query, is_collated=self.plan.collation is not None)
         first, *others = commands_for(query, self._place_of, splits=self.needs_two_collations(query))
         if query.collection is None and not query.stages:
@@ -124,7 +131,7 @@ class StepContext:
         alone = partial(find_raw, self.tables.db, collection, query, expected, collation)
         if self.share is None or collation or expected > MANY:
             return self.costs.timed(alone())
-        return self._shared_or_alone(collection, [{"$match": query}], Place(None, None), alone)
+        return self._shared_or_alone(self.share(collection, [{"$match": query}], _PRESENT), alone)
 
     async def count(self, collection: str, scope: Mapping[str, Any], at_most: int) -> int:
         documents = self.db_of([collection])[self.collection_for(collection)]
@@ -161,7 +168,7 @@ class StepContext:
         """Whether the pending writes have to commit before these keys go through the `later` stages."""
         if not self.pending.count:
             return False
-        queries = head.queries(selection, self.pending)
+        queries = [each for each in head.queries(selection, self.pending) if each.reads]
         overlaid = (name for query in queries if query.overlaid for name in _named_by(query))
         if any(map(self._misses_writes, queries)) or not all(map(self.pending.can_overlay, overlaid)):
             return True
@@ -184,6 +191,19 @@ class StepContext:
         self.pending.rely_on(name)
         return self.tables.name_of(name)
 
+    async def _one_after_another(self, read: Batches | None, others: Iterator[Batches]) -> Batches:
+        try:
+            while read is not None:
+                async with aclosing(read):
+                    async for batch in read:
+                        self.costs.documents[self.costs.node] += len(batch)
+                        yield batch
+                read = next(others, None)
+        except Exception as error:
+            if is_refusal(error):
+                raise Refused(error) from error
+            raise
+
     def _misses_writes(self, query: Query) -> bool:
         read_as_committed = collections_in(query.later) | (set() if query.overlaid else _named_by(query))
         return any(map(self.pending.has_changed, read_as_committed))
@@ -203,14 +223,11 @@ class StepContext:
 
         if self.share is None or many or collation or self.horizon or not is_on_primary(db):
             return self.costs.timed(alone())
-        return self._shared_or_alone(name, prepared, Place(self._database_of(names), time), alone)
+        return self._shared_or_alone(self.share(name, prepared, Place(self._database_of(names), time)), alone)
 
-    async def _shared_or_alone(
-        self, collection: str | None, stages: Pipeline, place: Place, alone: Callable[[], Batches]
-    ) -> Batches:
-        assert self.share is not None
+    async def _shared_or_alone(self, answer: Answer, alone: Callable[[], Batches]) -> Batches:
         with self.costs.waiting():
-            found = await self.share(collection, stages, place)
+            found = await answer
         if found is None:
             async with aclosing(self.costs.timed(alone())) as batches:
                 async for batch in batches:
@@ -275,7 +292,15 @@ class StepContext:
 
 def chunks_of(selection: Selection) -> Iterable[Selection]:
     """Selections that each fit in a command."""
-    return map(Keys, in_chunks(selection.keys, len)) if isinstance(selection, Keys) else [selection]
+    if isinstance(selection, Keys) and len(selection.keys) != 1:
+        return map(Keys, in_chunks(selection.keys, len))
+    return [selection]
+
+
+def _is_few(head: Head, selection: Selection) -> bool:
+    """Whether the keys are likely to have few documents."""
+    is_few = head.key_expression is None or (isinstance(selection, Keys) and len(selection.keys) <= MANY)
+    return is_few and not head.untraced
 
 
 def _named_by(query: Query) -> set[str]:

@@ -22,7 +22,7 @@ from materializer.operators.base.operator import Dirtied, Entry, Head, documents
 from materializer.operators.base.queries import Query
 from materializer.operators.base.tables import SIMPLE, Table, id_of
 from materializer.pipeline.analysis.identity import Row
-from materializer.tasks import ahead, together
+from materializer.tasks import ahead
 from storage.values import raw
 from storage.values.raw import Encoded, Key
 
@@ -86,10 +86,11 @@ class EdgePropagator:
         async def read(chunk: Selection) -> tuple[list[Encoded], list[Encoded]]:
             combines = is_many and edge.reader not in scattered
             stages = [*built.of_documents(), *(edge.for_many if combines else edge.stages)]
-            return await together(
-                collect(then.output(self.head, [chunk], stages)),
-                collect(self.context.output(self.head, [chunk], stages)),
+            left, came = (
+                then.output(self.head, [chunk], stages),
+                self.context.output(self.head, [chunk], stages),
             )
+            return await self.context.side_by_side(self.head, chunk, collect(left), collect(came))
 
         async def absorb(left: list[Encoded], came: list[Encoded]) -> None:
             if not set(left).isdisjoint(came):
@@ -127,7 +128,9 @@ class EdgePropagator:
         )
         wanted = set(selection.keys) if isinstance(selection, Keys) and is_inexact else None
         async with aclosing(entries):
-            known, batch = await together(self._few_stored(table, selection), anext(entries, None))
+            known, batch = await self.context.side_by_side(
+                self.head, selection, self._few_stored(table, selection), _next_of(entries)
+            )
             while batch is not None:
                 if (size := max(map(len, batch), default=0)) > LARGEST_DOCUMENT:
                     raise Refused(too_large(size))
@@ -216,6 +219,10 @@ class EdgePropagator:
         if documents > 1 and self.context.pending.count > _FAR_TOO_MANY * max(self.limits.rows, _AT_ONCE):
             self.limits.largest = self.limits.size = max(1, documents // _FAR_TOO_MANY)
             raise StepTooLarge
+
+
+async def _next_of(batches: Batches) -> list[Encoded] | None:
+    return await anext(batches, None)
 
 
 def _key_of(entry: Encoded) -> Key:

@@ -70,6 +70,8 @@ class Freezer:
     async def horizon(self, state: Document, right_at: Timestamp | None, cut: Timestamp) -> Horizon | None:
         """None if no row is frozen, and none has to be checked."""
         rule, plan, right_at = self.target.view.freeze, self.target.plan, right_at or state.get("whole_at")
+        if rule is None and not self.heritage.floors:
+            return None
         expired = before(cut, plan.shortest_life or math.inf)
         thaws = (
             [Thaw()]

@@ -13,6 +13,7 @@ consent.
 import math
 import shlex
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from bson import Timestamp
@@ -72,7 +73,7 @@ class LookbackGuard:
         found = {"oldest": await _oldest(db, series), "is_built": has_history and not has_consent}
         return await self._keep({**series, **found, "consent": consent})
 
-    @property
+    @cached_property
     def _series(self) -> Document | None:
         return _series_of(self.target.plan)
 

@@ -50,7 +50,10 @@ class RowComparison:
             await together(self._evaluate(pieces), self._show(stored))
         elif isinstance(self._selection, Keys):
             stored = target.by_key(set(map(self._row_key, self._keys)), self._context.find)
-            await together(self._evaluate(pieces), self._show(stored))
+            head = self._plan.nodes[-1].head
+            await self._context.side_by_side(
+                head, self._selection, self._evaluate(pieces), self._show(stored)
+            )
         else:
             await self._evaluate(pieces, looks_up=True)
         await self.diff.compare()

@@ -12,16 +12,14 @@ Whatever is large, is slow or fails is read again by its own view, in a command 
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass, field
-from itertools import chain
-from typing import NamedTuple, TypeAlias
+from collections.abc import Callable, Coroutine, Sequence
+from itertools import chain, zip_longest
+from typing import Any, NamedTuple, TypeAlias
 
 import bson
 import structlog
 from bson import Timestamp
 from more_itertools import map_reduce
-from pymongo.errors import DocumentTooLarge, OperationFailure
 
 from materializer.databases import sibling
 from materializer.feed.snapshots import MANY, Snapshot, collect
@@ -49,68 +47,61 @@ class Place(NamedTuple):
     """None is the present."""
 
 
-Share: TypeAlias = Callable[[str | None, Pipeline, Place], Awaitable[list[Encoded] | None]]
+Answer: TypeAlias = "asyncio.Future[list[Encoded] | None]"
+Share: TypeAlias = Callable[[str | None, Pipeline, Place], Answer]
 """`SharedReads.read` for one view."""
+Spawn: TypeAlias = Callable[[Coroutine[Any, Any, None], str], None]
+"""Runs work in a task with this name, which ends with the daemon."""
 
 
-@dataclass(eq=False)
-class _Read:
+class _Read(NamedTuple):
     view: str
     collection: str | None
     stages: Pipeline
-    answer: "asyncio.Future[list[Encoded] | None]" = field(default_factory=asyncio.Future)
-
-    def give(self, documents: list[Encoded] | None) -> None:
-        if not self.answer.done():
-            self.answer.set_result(documents)
+    answer: Answer
 
 
 class SharedReads:
-    """Gathers the reads of one round. The first view to ask sends the command for all."""
+    """Gathers the reads of one round. A read is on its way as soon as it is asked for."""
 
-    def __init__(self, db_for: Callable[[Sequence[str]], Database]) -> None:
+    def __init__(self, db_for: Callable[[Sequence[str]], Database], spawn: Spawn) -> None:
         """`db_for` gives a database whose commands name these views."""
-        self._db_for = db_for
+        self._db_for, self._spawn = db_for, spawn
         self._gathering: dict[Place, list[_Read]] = {}
 
-    async def read(
-        self, view: str, collection: str | None, stages: Pipeline, place: Place
-    ) -> list[Encoded] | None:
+    def read(self, view: str, collection: str | None, stages: Pipeline, place: Place) -> Answer:
         """The output of stages that need no collation, or None if the view has to run them by itself."""
-        own, reads = _Read(view, collection, stages), self._gathering.get(place)
-        if reads is not None and len(reads) < _IN_A_COMMAND - 1:
-            reads.append(own)
-            return await own.answer
-        reads = self._gathering[place] = [own]
-        try:
-            try:
-                await until_quiet(reads.__len__)
-            finally:
-                if self._gathering.get(place) is reads:
-                    del self._gathering[place]
-            if len(reads) > 1:
-                await self._send(reads, place)
-        finally:
-            for each in reads:
-                each.give(None)
-        return own.answer.result()
+        reads = self._gathering.get(place)
+        if reads is None or len(reads) == _IN_A_COMMAND - 1:
+            reads = self._gathering[place] = []
+            self._spawn(self._answer(reads, place), "materializer shared read")
+        reads.append(_Read(view, collection, stages, asyncio.Future()))
+        return reads[-1].answer
 
-    async def _send(self, reads: Sequence[_Read], place: Place) -> None:
+    async def _answer(self, reads: Sequence[_Read], place: Place) -> None:
+        answers: list[list[Encoded]] = []
+        try:
+            await until_quiet(reads.__len__)
+            if self._gathering.get(place) is reads:
+                del self._gathering[place]
+            answers = await self._send(reads, place)
+        except Exception as error:  # the view that it concerns meets it again
+            log.debug("reading_apart", error=told(error))
+        finally:
+            for read, found in zip_longest(reads, answers):
+                if not read.answer.done():
+                    read.answer.set_result(None if found is None or len(found) > MANY else found)
+
+    async def _send(self, reads: Sequence[_Read], place: Place) -> list[list[Encoded]]:
         db = sibling(self._db_for([each.view for each in reads]), place.database)
         snapshot = Snapshot(db, place.time, {"maxTimeMS": _PATIENCE_MS})
         alike = map_reduce(enumerate(reads), lambda pair: _start_of(pair[1]) or pair[0])
-        pipeline = [{"$documents": []}, *map(_part, alike.values())]
-        try:
-            found = await collect(snapshot.batches(None, pipeline))
-        except (OperationFailure, DocumentTooLarge) as error:
-            log.debug("reading_apart", error=told(error))
-            return
+        found = await collect(snapshot.batches(None, [{"$documents": []}, *map(_part, alike.values())]))
         answers: list[list[Encoded]] = [[] for _ in reads]
         for name, value in chain.from_iterable(map(raw.elements, found)):
             of_facet = raw.kind_of(value) == raw.ARRAY
             answers[int(name)] += map(raw.inner, raw.items(value) if of_facet else [value])
-        for each, documents in zip(reads, answers, strict=True):
-            each.give(documents if len(documents) <= MANY else None)
+        return answers
 
 
 def _start_of(read: _Read) -> tuple[str, bytes] | None:
@@ -118,7 +109,7 @@ def _start_of(read: _Read) -> tuple[str, bytes] | None:
     if read.collection is None or len(read.stages) < 2 or name_of(read.stages[0]) != "$match":
         return None
     # A whole new document has its fields in one order, whatever else is read along with it.
-    is_plain = all(name_of(stage) in _ONE_FOR_ONE for stage in read.stages[1:])
+    is_plain = _ONE_FOR_ONE.issuperset(chain.from_iterable(read.stages))
     is_new = name_of(read.stages[-1]) == "$replaceWith"
     return (read.collection, bson.encode(read.stages[0])) if is_plain and is_new else None
 

@@ -1,7 +1,7 @@
 """What a step needs of a target, whatever its form."""
 
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Iterable, Iterator, Sequence, Set
 from contextlib import aclosing
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
@@ -184,19 +184,24 @@ class Target(ABC):
             await self.db[self.placement.collection].find_one(clashing, {"_id": 0, "_key": 1}) is not None
         )
 
-    async def by_key(self, keys: Iterable[str], find: Find | None = None) -> Batches:
+    def by_key(self, keys: Iterable[str], find: Find | None = None) -> Batches:
         """Read the rows with these keys, and those that would have one but for a clash."""
-        wanted = set(keys)
+        wanted, find = set(keys), find or partial(find_raw, self.db)
+        reads = (find(self.placement.collection, *each) for each in self._around_keys(wanted))
+        return self._under(wanted, next(reads, None), reads)
+
+    async def _under(self, keys: Set[str], read: Batches | None, others: Iterator[Batches]) -> Batches:
+        """The first read is made beforehand, as `find` may send it at once."""
 
         def is_wanted(stored: Encoded) -> bool:
             key = removal(stored).key or ""
-            return not is_clash_key(key) or self.prefix_of(stored) + plain_key(key) in wanted
+            return not is_clash_key(key) or self.prefix_of(stored) + plain_key(key) in keys
 
-        find = find or partial(find_raw, self.db)
-        for query, expected in self._around_keys(wanted):
-            async with aclosing(find(self.placement.collection, query, expected)) as batches:
-                async for batch in batches:
+        while read is not None:
+            async with aclosing(read):
+                async for batch in read:
                     yield list(filter(is_wanted, batch)) if self.has_clashes else batch
+            read = next(others, None)
 
     def _around_keys(self, keys: Iterable[str]) -> Iterator[tuple[Document, int]]:
         """Queries for at least the rows of `by_key`, each with its number of keys.

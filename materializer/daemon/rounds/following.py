@@ -53,7 +53,8 @@ def held_partitions(seat: Seat, plan: Plan, inputs: Iterable[tuple[Seat, Set[str
 
     Raises if the view's rows depend on such a partition, and it cannot hold back just those rows.
     """
-    view, held = seat.spec.view, set[str]()
+    view = seat.spec.view
+    held: set[str] = set()
     for above, stopped in inputs:
         if not stopped:
             continue

@@ -8,6 +8,7 @@ There is no task of the round's own. One of the waiting views is told to send ea
 """
 
 import asyncio
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
@@ -54,6 +55,7 @@ class Gathering:
         self._began = self._loop.time()
         self._timer: asyncio.TimerHandle | None = None
         self._patience: float | None = None
+        self._patient_until = math.inf
 
     async def commit(self, offer: Offer) -> None:
         """Raises what a transaction of these writes alone would."""
@@ -84,6 +86,7 @@ class Gathering:
         """Have every transaction sent that can be."""
         if self._timer and not self.awaited:
             self._timer.cancel()
+            self._timer = None
         for turn in [each for each in self._waiting if each.is_lost or (each.pact and each.pact.is_split)]:
             self._waiting.pop(turn).tell(TurnLost() if turn.is_lost else Withheld())
         while not self.awaited and (batch := self._next_batch()):
@@ -92,12 +95,13 @@ class Gathering:
 
     def _wait_no_longer_for(self, turn: Turn) -> None:
         self.awaited.discard(turn)
-        if self._timer:
-            self._timer.cancel()
+        self._patient_until = math.inf
         if self.awaited and self._holds_up_any():
-            took = self._loop.time() - self._began
+            now = self._loop.time()
+            took = now - self._began
             self._patience = self._patience or min(max(_PATIENCE, _TIMES_THE_FIRST * took), _MOST_PATIENCE)
-            self._timer = self._loop.call_later(self._patience, self._lose_patience)
+            self._patient_until = now + self._patience
+            self._timer = self._timer or self._loop.call_at(self._patient_until, self._lose_patience)
 
     def _holds_up_any(self) -> bool:
         """Whether an offer waits for more than the turns of its own pact, which it needs in any case."""
@@ -105,6 +109,11 @@ class Gathering:
         return any(pact is None or self.awaited.isdisjoint(pact.turns) for pact in pacts)
 
     def _lose_patience(self) -> None:
+        self._timer = None
+        if self._loop.time() < self._patient_until:  # a further offer has come since the timer was set
+            if self._patient_until < math.inf:
+                self._timer = self._loop.call_at(self._patient_until, self._lose_patience)
+            return
         for turn in list(self.awaited):
             if turn.may_begin:  # else it is waiting for the one that is slow
                 turn.seat.was_late(self._host.clock.now())

@@ -21,7 +21,7 @@ class Round:
         self.host = host
         self.began = host.clock.now()
         self.born = time.monotonic()
-        self.reads = SharedReads(host.db_for)
+        self.reads = SharedReads(host.db_for, host.spawn)
         self.gathering = Gathering(host, self.go_on_without)
         self._expected: set[Turn] = set()
         self._working = 0

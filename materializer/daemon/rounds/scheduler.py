@@ -194,7 +194,8 @@ def _make_pact(seat: Seat, turns: dict[Seat, Turn]) -> None:
     group = list(filter(None, seat.group))
     if not group or any(each.is_building for each in group):
         return
-    pact = Pact(SharedReads(turns[seat].round.host.db_for), [turns[each] for each in group])
+    host = turns[seat].round.host
+    pact = Pact(SharedReads(host.db_for, host.spawn), [turns[each] for each in group])
     doubtful = [turn for turn in pact.turns if turn.seat.has_failed]
     first = _with_all_above([each.seat for each in doubtful])
     for turn in pact.turns:

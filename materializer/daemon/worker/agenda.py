@@ -114,7 +114,7 @@ class Agenda:
     def _costs_a_pass(self) -> bool:
         spec, backlog = self._seat.spec, self._backlog
         inputs = (self.engine.plan if self.engine else spec.plan).inputs
-        return bool(backlog.rebuild) or any(
-            ids is None or inputs[name].reruns or spec.view.mode == "rerun"
-            for name, ids in backlog.changed.items()
-        )
+        for name, ids in backlog.changed.items():
+            if ids is None or inputs[name].reruns or spec.view.mode == "rerun":
+                return True
+        return bool(backlog.rebuild)

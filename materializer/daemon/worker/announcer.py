@@ -1,5 +1,6 @@
 """Telling the status, the log and the metrics what a view's steps come to."""
 
+from functools import cache, partial
 from typing import Protocol
 
 import structlog
@@ -22,6 +23,8 @@ class Announcer:
         self._host, self._status, self._report = host, status, report
         self._name = status.spec.name
         self._is_unreported = True
+        self._runs = cache(partial(host.metrics.runs.labels, self._name))
+        self._duration = cache(partial(host.metrics.duration.labels, self._name))
 
     @property
     def costs(self) -> Costs:
@@ -54,10 +57,10 @@ class Announcer:
         self._report(at_once=False)
 
     def stepped(self, engine: Engine, rebuild: Cause | None, took: float, *, fell_back: bool) -> None:
-        metrics, status, plan, lease = self._host.metrics, self._status, engine.plan, engine.lease
+        status, plan, lease = self._status, engine.plan, engine.lease
         log.debug("run_committed", view=self._name, rerun=rebuild, rows=lease.rows, seconds=round(took, 4))
-        metrics.runs.labels(self._name, "rerun" if fell_back else plan.strategy).inc()
-        metrics.duration.labels(self._name).observe(took)
+        self._runs("rerun" if fell_back else plan.strategy).inc()
+        self._duration().observe(took)
         is_built, status.steps = lease.right_at is not None, status.steps + 1
         if status.state != "ok" and is_built:
             log.info("view_ok", view=self._name, strategy=plan.strategy, rows=lease.rows)

@@ -190,7 +190,7 @@ class ViewMaintainer:
         self, engine: Engine, plain_inputs: Sequence[Spec], may_begin: Callable[[], bool]
     ) -> Event | None:
         host, agenda, turns = self._host, self.agenda, self.turns
-        if engine.target.placement.options != host.place(self._spec.view).options:
+        if host.asks_for_places and engine.target.placement.options != host.place(self._spec.view).options:
             return Event.INTERRUPTED
         if self._is_reindexed:
             self._is_reindexed = False

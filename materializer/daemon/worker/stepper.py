@@ -173,14 +173,15 @@ class Stepper:
                 self.announcer.costs,
             )
         )
-        if not engine.has_work or engine.is_waiting:
+        has_work = engine.has_work
+        if not has_work or engine.is_waiting:
             self.seat.whole_tables = engine.lease.tables
             self.turns.finish(start)
         elif turn.pact and self.seat.is_building:  # the others would hold their offers for too long
             turn.lose()
         self.inbox.committed(turn, inputs)
         self.since, self.must_move_on, self.agenda.is_urgent = turn.cut, False, False
-        self.is_upgrading &= engine.has_work
+        self.is_upgrading &= has_work
         if not (had_work or taken.rebuild):
             self.seat.budget.spend(clock.now() - began_by_clock, self.seat.spec.view.max_delay)
         await self.publication.stepped(engine)

@@ -73,6 +73,8 @@ class Skips:
 
     async def forget(self, node: Node, selection: Selection) -> set[str]:
         """Before the keys are evaluated again. Gives the partitions that their failures had stopped."""
+        if not self.counts:
+            return set()
         number, found = self.plan.nodes.index(node), set[Key]()
         queries = [chunk.on("key") for chunk in chunks_of(selection)] if self.counts.get(str(number)) else []
         if queries and self.stopped and node is self.plan.nodes[-1] and isinstance(selection, Keys):
@@ -152,7 +154,7 @@ class Skips:
 
     def check(self, *, is_whole: bool) -> None:
         """While keys are dirty, as many as the limit may be entries of what has since been mended."""
-        if _entries_in(self.counts) > self._limit * (1 if is_whole else 2):
+        if self.counts and _entries_in(self.counts) > self._limit * (1 if is_whole else 2):
             raise self._too_many()
 
     async def _split(

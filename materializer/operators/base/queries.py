@@ -29,8 +29,13 @@ class Query(NamedTuple):
     collation: Collation | None = None
     """The collation for `stages`, if they use an index that may not have the view's."""
 
+    @property
+    def reads(self) -> bool:
+        """Whether it needs the server. If not, its output is its `documents`."""
+        return bool(self.collection or self.stages or self.later)
+
     def then(self, stages: Pipeline) -> "Query":
-        return self._replace(later=[*self.later, *stages])
+        return self._replace(later=[*self.later, *stages]) if stages else self
 
 
 def literal_documents(documents: Sequence[Encoded]) -> Stage:
