@@ -11,7 +11,6 @@ import structlog
 from materializer.engine.context import StepContext
 from materializer.engine.dirty import Dirty
 from materializer.engine.failures.skips import Skips, failure_of
-from materializer.engine.failures.stopping import prefix_in
 from materializer.engine.freezer import once_whole, with_kept, with_partial
 from materializer.engine.late import with_outgrown
 from materializer.engine.limits import StepLimits
@@ -24,6 +23,7 @@ from materializer.errors import ViewError
 from materializer.operators.base.keys import EVERY_KEY, Keys, Selection
 from materializer.operators.base.operator import Subject
 from materializer.targets.changes import Changes
+from materializer.targets.naming import prefix_in
 from materializer.targets.pairs import Policy
 from materializer.targets.policies import without_stopped
 from materializer.targets.target import Target

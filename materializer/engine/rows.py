@@ -11,7 +11,7 @@ from materializer.operators.base.keys import EVERY_KEY, ONLY_KEY, KeyRange, Keys
 from materializer.pipeline.analysis.identity import Row
 from materializer.plan.order import without_sorts
 from materializer.targets.diff import Diff
-from materializer.targets.naming import row_key_in
+from materializer.targets.naming import group_key, identity_in, prefix_in, row_key_in
 from materializer.targets.pairs import Policy
 from materializer.targets.target import Target
 from materializer.tasks import together
@@ -36,7 +36,7 @@ class RowComparison:
         self._context, self._target, self._selection, self._plan = context, target, selection, context.plan
         self._is_whole = selection == EVERY_KEY or self._plan.rows_by == "result"
         self._keys = set(selection.keys if isinstance(selection, Keys) else ())
-        can_collide = self._plan.rows_by == "identity" and not self._is_whole
+        can_collide = self._plan.rows_by in ("identity", "group") and not self._is_whole
         colliding = partial(_colliding, context, target, self._keys) if can_collide else None
         self.diff = Diff(target, context.naming, colliding, policies, renumber=renumber)
 
@@ -80,6 +80,8 @@ class RowComparison:
                 self.diff.show(batch)
 
     def _row_key(self, key: Key) -> str:
+        if self._plan.rows_by == "group":
+            return prefix_in(key) + self._context.naming.key(identity_in(key))
         return self._context.naming.key(key) if self._plan.rows_by == "identity" else row_key_in(key)
 
 
@@ -101,13 +103,19 @@ def key_of_row(context: StepContext, target: Target, stored: Encoded) -> Key | N
     if context.plan.rows_by == "key":
         return context.naming.table_key(target.prefix_of(stored) + plain_key(removal(stored).key or ""))
     identity = _identity_of(context, target, stored)
-    return raw.canonical(identity) if identity else None
+    return _key_for(identity, context, target, stored) if identity else None
+
+
+def _key_for(identity: Wrapped, context: StepContext, target: Target, stored: Encoded) -> Key:
+    if context.plan.rows_by == "group":
+        return group_key(target.prefix_of(stored), raw.unwrap(identity))
+    return raw.canonical(identity)
 
 
 def _colliding(context: StepContext, target: Target, keys: Set[Key], stored: Encoded) -> Wrapped | None:
     """The identity of a row that only shares the text of its key with one of these."""
     identity = _identity_of(context, target, stored)
-    return None if identity is None or raw.canonical(identity) in keys else identity
+    return None if identity is None or _key_for(identity, context, target, stored) in keys else identity
 
 
 def _named_row(entry: Encoded) -> Row | Encoded:

@@ -11,6 +11,9 @@ PARTITION = f"{TAG}_partition"
 VARIABLE = "materializer_partition"
 """The variable that holds the same value inside a join."""
 
+RESTORING = {"$set": {PARTITION: f"$_id.{PARTITION}", "_id": "$_id.k"}}
+"""Follows a `$group` whose `_id` is the partition and, in `k`, the key that the user wrote."""
+
 _TYPES = ["string", "int", "long", "double", "decimal", "objectId", "binData"]
 
 

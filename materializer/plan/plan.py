@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 from materializer.databases import qualified
 from materializer.operators.base.node import Node
@@ -14,6 +14,9 @@ from materializer.pipeline.partitions import Partitioning
 from materializer.pipeline.stages import Pipeline, collections_in, must_be_first
 from materializer.plan.dating import Dating
 from materializer.plan.owned import Owned
+
+RowsBy: TypeAlias = Literal["identity", "group", "key", "result"]
+"""What a key of the last node stands for: a row's identity, that within a partition, its key, or all rows."""
 
 FAILURES = Table("failures", "what is skipped, with the cause", [Index((("node", 1), ("key", 1)), SIMPLE)])
 
@@ -83,8 +86,7 @@ class Plan:
     """The collections that are joined through a copy."""
     nodes: Sequence[Node]
     """Each comes after those that it reads. The output of the last is the result."""
-    rows_by: Literal["identity", "key", "result"]
-    """What a key of the last node stands for: a row's identity, a row's key, or all rows."""
+    rows_by: RowsBy
     identity: Identity
     inputs: Mapping[str, Input]
     setting: Setting

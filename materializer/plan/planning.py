@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Literal
 
 from materializer.errors import ViewError
 from materializer.operators import by_row_key
@@ -14,13 +13,12 @@ from materializer.operators.freeze import Unfrozen
 from materializer.operators.lookup.one_to_many import is_turned
 from materializer.operators.scan import scan_of
 from materializer.pipeline.analysis.fields import fields_read
-from materializer.pipeline.analysis.identity import Identity, identify
-from materializer.pipeline.analysis.origin import keeps
+from materializer.pipeline.analysis.identity import identify
 from materializer.pipeline.effects import top_of
 from materializer.pipeline.facts import Facts
 from materializer.pipeline.partitions import Partitioning
 from materializer.pipeline.stages import Pipeline, collections_in, united
-from materializer.plan import rewrites
+from materializer.plan import rewrites, row_keys
 from materializer.plan.databases import refuse_ambiguous, refuse_spanning
 from materializer.plan.dating import dating_collections
 from materializer.plan.expiry import expiry_warnings, shortest_life
@@ -117,7 +115,7 @@ def make_plan(
         lowering.whole(draft, pipeline, next(periodic, obstacles[0]))
     else:
         lowering.from_source(draft, pipeline)
-    rows_by = _rows_by(draft, view, identity, setting, fallbacks)
+    rows_by = row_keys.rows_by(draft, view, identity, setting, fallbacks)
     if rows_by == "key":
         by_row_key.append(draft, identity)
     nodes = feeders_first([*draft.nodes, draft.open])
@@ -233,26 +231,6 @@ def _fields(
     unseen = [stage for name in sorted(fields) for stage in facts[name].pipeline]
     reads_all = any(obstacle.reads_everything for obstacle in in_stages([*pipeline, *unseen]))
     return dict.fromkeys(fields) if reads_all else fields, unseen
-
-
-def _rows_by(
-    draft: Draft, view: Definition, identity: Identity, setting: Setting, fallbacks: PlanFallbacks
-) -> Literal["identity", "key", "result"]:
-    """Say what the last node's keys stand for. If each row tells its key, the rows serve as its table."""
-    node = draft.open
-    if view.partition_by:
-        return "key"
-    if node.head.key_expression is None:
-        return "result"
-    stores_identity = view.form == "versioned" and not setting.is_target_partitioned
-    is_id = (
-        identity.kind == "own"
-        or identity.fields == ("_id",)
-        or (identity.kind == "former" and stores_identity)
-    )
-    is_kept = node.head.key_expression == "$_id" and draft.has_plain_keys and keeps(node.stages, ("_id",))
-    is_told = is_id and is_kept and not (setting.has_own_row_key or fallbacks.by_row_key)
-    return "identity" if is_told else "key"
 
 
 def _summarised(plan: Plan, view: Definition) -> Plan:

@@ -127,7 +127,9 @@ class Diff:
         change = target.change(key, target.document(key, stored_id, value), old, renumber=self._renumber)
         if change and stored:
             # Where the `_id` is made of the key, the stored row may be that of another identity.
-            is_same_identity = self._colliding is None or stored_id == identity
+            is_same_identity = (
+                self._colliding is None or stored_id == identity or not self._colliding(stored[3])
+            )
             if not (change.in_place and stored[2] == (key,) and is_same_identity):
                 return False
         if change:

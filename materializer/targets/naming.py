@@ -73,6 +73,24 @@ def row_key_in(table_key: Wrapped) -> str:
     return prefix_of(partition) + raw.text(own)
 
 
+def group_key(prefix: str, id_: Tagged | None = None) -> Key:
+    """The key of a partition's group that has this `_id`. With none, it is below all of the partition's."""
+    fields = {_PARTITION: raw.nested({b"v": value_in(prefix)})}
+    return raw.key_of(raw.nested(fields | {b"k": id_} if id_ else fields))
+
+
+def identity_in(key: Key) -> Wrapped:
+    """The wrapped `_id` in a `group_key`."""
+    return raw.wrap(raw.field(raw.inner(raw.unwrap(key)), b"k"))
+
+
+def prefix_in(key: Key) -> str:
+    """The prefix of the partition that a `group_key` or a `Naming.table_key` is in."""
+    value = raw.unwrap(key)
+    first = raw.first_value(raw.inner(value))
+    return prefix_of(first if raw.kind_of(value) == raw.ARRAY else raw.first_value(raw.inner(first)))
+
+
 def prefix_of(partition: Tagged) -> str:
     """Of a tagged value. It is the same for all that MongoDB holds equal, and tells the value."""
     return f"{raw.unwrap(raw.key_of(partition)).hex()}/"

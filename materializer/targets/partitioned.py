@@ -174,10 +174,10 @@ class PartitionedTarget(VersionedTarget):
                 )
             yield from ((query, len(chunk)) for query in queries)
 
-    async def keys_in(self, prefix: str) -> list[str]:
-        """Of the stored rows of one partition."""
-        found = await collect(self.scan(self._at(prefix).form.rows(), {"$project": {"_id": 0, "_key": 1}}))
-        return [prefix + raw.loosely(row)["_key"] for row in found]
+    async def names_in(self, prefix: str) -> list[Encoded]:
+        """The stored rows of one partition, with only the fields that tell their keys and identities."""
+        fields = dict.fromkeys(("_key", "_seq", "_kid", "_json", self.form.partition_field), 1)
+        return await collect(self.scan(self._at(prefix).form.rows(), {"$project": fields}))
 
     def _takes(self, prefix: str) -> bool:
         return partition_in(prefix) is not None

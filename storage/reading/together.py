@@ -40,16 +40,23 @@ class Reading(NamedTuple):
     in_doubt: bool
 
 
-async def read_together(readings: Sequence[Reading], logs: Any, max_bytes: int) -> list[Page | StorageError]:
+async def common_moment(readings: Sequence[Reading], logs: Any) -> Moment | None:
+    """The bookkeeping of the logs at one time, or None for a single log, which needs none."""
+    if len(readings) < 2:
+        return None
+    moment = await _moment(readings, logs)
+    if any(each.since and may_be_stale(moment.states(each.log)[0], each.since) for each in readings):
+        return await _moment(readings, logs, await present(readings[0].log))
+    return moment
+
+
+async def read_together(
+    readings: Sequence[Reading], logs: Any, moment: Moment | None, max_bytes: int
+) -> list[Page | StorageError]:
     """Give each log's page, or why it cannot be read. The logs that have news share `max_bytes`.
 
     It needs an async client.
     """
-    moment = await _moment(readings, logs) if len(readings) > 1 else None
-    if moment and any(
-        each.since and may_be_stale(moment.states(each.log)[0], each.since) for each in readings
-    ):
-        moment = await _moment(readings, logs, await present(readings[0].log))
     with_news = sum(moment.unread(each.log, each.since) > 0 for each in readings) if moment else 1
     share = max(1, max_bytes // max(1, with_news))
     if moment and with_news > 1:

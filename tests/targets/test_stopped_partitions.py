@@ -1,5 +1,6 @@
 """A partition that is stopped, in combination with edits, rebuilds and other tenants' writes."""
 
+import re
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -93,3 +94,53 @@ async def test_rows_that_were_to_freeze_while_their_partition_was_stopped_catch_
     for org in tenants:
         assert await DocumentStorage(db, "view", partition=org).find({"_id": at}) == [{"_id": at, "total": 1}]
     assert (await harness.views.status("view")).kept == 0
+
+
+@pytest.mark.parametrize(
+    "limits", [{}, {"build_range": 2, "max_transaction_rows": 2}], ids=["whole", "in parts"]
+)
+async def test_sums_take_the_place_of_rows_that_their_stopped_partition_kept(harness, limits):
+    db, tenants = harness.db, ["good", "bad"]
+    await stock(db, tenants)
+    await harness.start(**limits)
+    named = [{"$project": {"name": {"$concat": ["order ", {"$toString": "$_id"}]}}}]
+    await db.orders.insert_one({**TWIN, "amount": "twelve"})
+    await check(harness, await declare(harness, "view", named, tenants, key_fields=["name"]))
+    copies = await declare(harness, "view", [TOTALS], tenants)
+    assert await stopped(harness) == ("bad",)
+    assert await DocumentStorage(db, "view", partition="bad").count() == 4
+    await db.orders.delete_one({"_id": TWIN["_id"]})
+    await check(harness, copies)
+
+
+@pytest.mark.parametrize(
+    "limits", [{}, {"build_range": 2, "max_transaction_rows": 2}], ids=["whole", "in parts"]
+)
+async def test_sums_need_no_table_of_rows_to_stop_a_partition_and_to_clash(harness, limits):
+    db, tenants = harness.db, ["good", "bad", 7]
+    await stock(db, tenants)
+    indexes = [{"keys": {"total": 1}, "unique": True}]
+    copies = await declare(harness, "view", [TOTALS, {"$sort": {"total": 1}}], tenants, indexes=indexes)
+    await harness.start(**limits)
+    await check(harness, copies)
+    assert not [name for name in await db.list_collection_names() if re.search(r"\.rows\d+$", name)]
+    await copies[1].pull()
+    rows = dict(copies[1].rows)
+    await db.orders.insert_one({**TWIN, "customer": "1", "amount": 2})
+    assert await stopped(harness) == ("bad",)
+    await db.orders.insert_many(
+        {"org": tenant, "customer": customer, "amount": amount}
+        for tenant in ("good", "bad", 7.0)
+        for customer, amount in (("2", 20), ([1], 30), (None, 40))
+    )
+    await db.orders.delete_many({"customer": 0})
+    await harness.views.refresh("view", timeout=PATIENCE)
+    await check(harness, [copies[0], copies[2]])
+    await copies[1].pull()
+    # A pass in parts has written some rows by the time that it meets the one which the index refuses.
+    assert copies[1].rows == rows or (limits and copies[1].as_of is None)
+    for change in ({"amount": 50}, {"customer": 1.0}, {"org": "good"}):
+        await db.orders.update_one({"_id": TWIN["_id"]}, {"$set": change})
+        await check(harness, copies)
+    await db.orders.delete_many({"customer": 2})
+    await check(harness, copies)

@@ -21,7 +21,7 @@ from pymongo.errors import DuplicateKeyError
 
 from materializer.engine.context import StepContext, chunks_of
 from materializer.engine.failures.bisector import BadKey, FailureBisector
-from materializer.engine.failures.stopping import partitions_of, prefix_in
+from materializer.engine.failures.stopping import partitions_of
 from materializer.engine.failures.witness import fails_on
 from materializer.engine.signals import BadData, Replan
 from materializer.errors import ViewError
@@ -33,7 +33,7 @@ from materializer.operators.base.tables import SIMPLE, Collation, id_of
 from materializer.pipeline.partitions import Gathering
 from materializer.plan import FAILURES, Plan
 from materializer.plan.order import without_sorts
-from materializer.targets.naming import partition_in
+from materializer.targets.naming import partition_in, prefix_in
 from materializer.targets.target import Target
 from materializer.views.failure import Failure
 from storage.server.faults import message_of

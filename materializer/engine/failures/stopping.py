@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterable
 from bson import MaxKey
 
 from materializer.engine.context import StepContext
+from materializer.engine.rows import key_of_row
 from materializer.operators.base.context import gather_keys
 from materializer.operators.base.key_spaces import StoredKeys
 from materializer.operators.base.keys import KeyRange, Keys
@@ -17,12 +18,13 @@ from materializer.operators.base.operator import Dirtied, Everything, Subject
 from materializer.operators.base.queries import Query
 from materializer.pipeline.partitions import PARTITION
 from materializer.pipeline.stages import Pipeline
-from materializer.targets.naming import partition_in, prefix_of, value_in
+from materializer.targets.naming import group_key, partition_in, prefix_of, value_in
 from materializer.targets.partitioned import PartitionedTarget
 from materializer.targets.target import Target
 from storage.values import raw
 from storage.values.keys import plain_key
 from storage.values.raw import Key, Tagged
+from storage.writing.change import removal
 
 
 async def partitions_of(context: StepContext, subject: Subject) -> tuple[Subject, list[str] | None]:
@@ -51,19 +53,23 @@ async def rows_of(context: StepContext, target: Target, prefixes: Collection[str
     keys, found = context.plan.nodes[-1].head.keys, set[Key]()
     assert isinstance(keys, StoredKeys) and isinstance(target, PartitionedTarget)
     for prefix in prefixes:
-        ends = (raw.key_of(raw.array([value_in(prefix), *rest])) for rest in ([], [raw.tagged(MaxKey())]))
-        stages: Pipeline = [{"$match": KeyRange(*ends).on(keys.field)}, {"$replaceWith": f"${keys.field}"}]
-        stored = (prefix + plain_key(key.removeprefix(prefix)) for key in await target.keys_in(prefix))
-        found.update(map(context.naming.table_key, stored))
+        for row in await target.names_in(prefix):
+            # A row that was kept from another definition is found, and removed, by the text of its key.
+            text = raw.tagged(plain_key(removal(row).key or ""))
+            found.add(key_of_row(context, target, row) or group_key(prefix, text))
+        every = _keys_in(prefix, are_groups=context.plan.rows_by == "group")
+        stages: Pipeline = [{"$match": every.on(keys.field)}, {"$replaceWith": f"${keys.field}"}]
         query = Query(keys.table.alias, stages, overlaid=True, collation=keys.collation)
         if not await gather_keys(context, query, found):
             return Everything("too_many_changes")
     return found
 
 
-def prefix_in(key: Key) -> str:
-    """The prefix of the partition that a key of the last node is in."""
-    return prefix_of(raw.first_value(raw.inner(raw.unwrap(key))))
+def _keys_in(prefix: str, *, are_groups: bool) -> KeyRange:
+    last = raw.tagged(MaxKey())
+    if are_groups:
+        return KeyRange(group_key(prefix), group_key(prefix, last))
+    return KeyRange(*(raw.key_of(raw.array([value_in(prefix), *rest])) for rest in ([], [last])))
 
 
 def _valid(values: Iterable[Tagged]) -> list[str]:

@@ -18,7 +18,14 @@ from materializer.operators.freeze import Unfrozen
 from materializer.operators.group.keys import group_value
 from materializer.pipeline.analysis.fields import fields_needed
 from materializer.pipeline.expressions import map_expressions, references
-from materializer.pipeline.partitions import PARTITION, VARIABLE, Gathering, InPartition, Partitioning
+from materializer.pipeline.partitions import (
+    PARTITION,
+    RESTORING,
+    VARIABLE,
+    Gathering,
+    InPartition,
+    Partitioning,
+)
 from materializer.pipeline.stages import (
     ROW_LOCAL,
     Pipeline,
@@ -175,8 +182,7 @@ def _grouped(stages: Pipeline) -> tuple[Pipeline, int]:
     is_own = bool(fields) and all(
         name != "_id" and name in spec and references(value) == {(name,)} for name, value in fields.items()
     )
-    restoring = {"$set": {PARTITION: f"$_id.{PARTITION}", "_id": "$_id.k"}}
-    return [group, *stages[1 : 1 + is_own], restoring], 1 + is_own
+    return [group, *stages[1 : 1 + is_own], RESTORING], 1 + is_own
 
 
 def _limited(stages: Pipeline) -> tuple[Pipeline, int]:

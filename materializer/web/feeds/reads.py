@@ -1,17 +1,19 @@
 """Reading the next messages of some views at one moment. Followers that ask for the same share one read."""
 
 import asyncio
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from functools import partial
+from itertools import compress
 from typing import NamedTuple, TypeAlias
 from weakref import WeakValueDictionary
 
+from materializer.tasks import together
 from materializer.web.feeds.logs import Location, ViewFacts, still_hold
 from materializer.web.feeds.messages import Message, logs_of
 from storage import Page, StorageError
 from storage.log import Log
 from storage.reading.shared_reads import SharedReads
-from storage.reading.together import Reading, read_together
+from storage.reading.together import Reading, common_moment, read_together
 from storage.server.driver import Database
 from storage.server.retries import may_retry, outlast
 
@@ -56,15 +58,17 @@ class Reads:
 
     async def _attempt(self, requests: Sequence[Request], max_bytes: int) -> list[Outcome]:
         async with self._turns:
-            pages = await read_together([request.reading for request in requests], self._logs, max_bytes)
-            # The poll would notice an edit too, but only after users had been sent what followed it.
-            guarded = [
-                view
-                for (view, _, _), page in zip(requests, pages, strict=True)
-                if view.readers is not None and isinstance(page, Page) and (page.changed or page.tombstones)
+            readings = [request.reading for request in requests]
+            moment = await common_moment(readings, self._logs)
+            # With a moment the pages are of a time that has passed, so their check need not wait for them.
+            early = [
+                each for each in requests if moment and moment.unread(each.reading.log, each.reading.since)
             ]
-            holding = await still_hold(self._db, guarded) if guarded else set()
-            edited = {view.name for view in guarded} - holding
+            pages, edited = await together(
+                read_together(readings, self._logs, moment, max_bytes), self._edited(early)
+            )
+            with_entries = compress(requests, map(_has_entries, pages))
+            edited |= await self._edited(each for each in with_entries if each not in early)
             outcomes: list[Outcome] = []
             for (view, reading, _), page in zip(requests, pages, strict=True):
                 if isinstance(page, StorageError):
@@ -74,3 +78,12 @@ class Reads:
                 else:
                     outcomes.append(await Message.of(page, view, reading.log.form.partition))
             return outcomes
+
+    async def _edited(self, requests: Iterable[Request]) -> set[str]:
+        """The poll would notice an edit too, but only after users had been sent what followed it."""
+        guarded = [request.view for request in requests if request.view.readers is not None]
+        return {view.name for view in guarded} - await still_hold(self._db, guarded) if guarded else set()
+
+
+def _has_entries(page: Page | StorageError) -> bool:
+    return isinstance(page, Page) and bool(page.changed or page.tombstones)
