@@ -1,15 +1,17 @@
 """What a write costs when it touches twenty summing views against one, and the latency of a chain of four.
 
 Costs are net of what the same daemon and server use while idle. The server's include the write itself.
+A machine's speed drifts, so two daemons run side by side, and short periods of writing to each and of idling
+take turns.
 """
 
 import asyncio
 import itertools
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import aclosing, asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from bson import Timestamp
@@ -21,11 +23,10 @@ from storage import DocumentStorage, Page
 from storage.server.driver import RAW, Database, Document
 
 _ORDERS, _VIEWS = 10_000, 20
-_LONE_WRITES, _LONE_A_SECOND = 10, 0.8
-"""Far enough apart that a status which is written late counts for its own write."""
-_STEADY_WRITES, _STEADY_A_SECOND = 120, 20
+_PERIOD = 1.0
+"""Seconds. Each has one heartbeat of each daemon, and so the statuses that are written late."""
+_LONE_TURNS, _STEADY_TURNS, _STEADY_PERIODS, _STEADY_A_SECOND = 20, 4, 2, 20
 _BUSY_WRITES, _BUSY_A_SECOND = 1600, 200
-_IDLE_SECONDS = 10
 _SETTLING_SECONDS = 2.5
 """For two seconds after a `wait`, a daemon reports each step at once."""
 _BETWEEN_CHAIN_WRITES = 0.1
@@ -39,14 +40,14 @@ _SUMS = {f"sum{n}": _sum_by({"$mod": ["$customer", 10 + n]}) for n in range(_VIE
 _CHAIN = {f"link{n}": _sum_by({"$mod": ["$_id", groups]}) for n, groups in enumerate((1000, 100, 10, 2))}
 
 
-@dataclass(frozen=True)
+@dataclass
 class Usage:
-    """What the server and the daemon have used in a period."""
+    """What the server and one daemon have used in some periods."""
 
-    seconds: float
-    server_ms: float
-    daemon_ms: float
-    oplog_bytes: Counter[str]
+    seconds: float = 0
+    server_ms: float = 0
+    daemon_ms: float = 0
+    oplog_bytes: Counter[str] = field(default_factory=Counter)
     """By namespace."""
 
     def for_each_of(self, writes: int, idle: "Usage") -> Document:
@@ -65,12 +66,30 @@ class Usage:
         }
 
 
+class Side:
+    """One of the two databases that are compared, with its daemon."""
+
+    def __init__(self, db: Database, daemon: rig.Child) -> None:
+        self.db, self.daemon, self.write = db, daemon, _writer(db)
+        self.idle, self.lone, self.steady = Usage(), Usage(), Usage()
+
+    @property
+    def costs(self) -> Document:
+        steady_writes = _STEADY_TURNS * _STEADY_PERIODS * _STEADY_A_SECOND
+        costs = {
+            "lone": self.lone.for_each_of(_LONE_TURNS, self.idle),
+            "steady": self.steady.for_each_of(steady_writes, self.idle),
+        }
+        return {f"{kind}_{name}": each for kind, figures in costs.items() for name, each in figures.items()}
+
+
 async def measure(uri: str, client: Any) -> Document:
-    found, db = {}, client.bench_rounds
-    async with _serving(uri, db, dict(itertools.islice(_SUMS.items(), 1))) as daemon:
-        found["one"] = await _costs(db, daemon)
+    found, db, other = {}, client.bench_rounds, client.bench_single
     async with _serving(uri, db, _SUMS) as daemon:
-        found["twenty"] = await _costs(db, daemon)
+        async with _serving(uri, other, dict(itertools.islice(_SUMS.items(), 1))) as other_daemon:
+            sides = {"one": Side(other, other_daemon), "twenty": Side(db, daemon)}
+            await _take_turns(list(sides.values()))
+            found |= {name: side.costs for name, side in sides.items()}
         found["busy"] = await _under_busy_writer(db)
     found["chain"] = {
         "one_view_ms": await _latency_of_chain(uri, db, 1),
@@ -112,22 +131,22 @@ async def _at_a_rate(write: Callable[[], Awaitable[Any]], writes: int, a_second:
         await asyncio.sleep(began + number / a_second - time.perf_counter())
 
 
-async def _costs(db: Database, daemon: rig.Child) -> Document:
-    write = _writer(db)
-
-    async def steadily() -> None:
-        await _at_a_rate(write, _STEADY_WRITES, _STEADY_A_SECOND)
-        await asyncio.sleep(1 / _LONE_A_SECOND)
-
-    await _at_a_rate(write, 5, _STEADY_A_SECOND)  # the first steps open connections
-    await rig.flush(db)
+async def _take_turns(sides: Sequence[Side]) -> None:
+    for side in sides:
+        await _at_a_rate(side.write, 5, _STEADY_A_SECOND)  # the first steps open connections
+    await rig.flush(sides[0].db)
     await asyncio.sleep(_SETTLING_SECONDS)
-    idle = await _usage(db, daemon, asyncio.sleep(_IDLE_SECONDS))
-    lone = await _usage(db, daemon, _at_a_rate(write, _LONE_WRITES, _LONE_A_SECOND))
-    steady = await _usage(db, daemon, steadily())
-    await _check_without_waiting(db)
-    costs = {"lone": lone.for_each_of(_LONE_WRITES, idle), "steady": steady.for_each_of(_STEADY_WRITES, idle)}
-    return {f"{kind}_{name}": figure for kind, figures in costs.items() for name, figure in figures.items()}
+    for _ in range(_LONE_TURNS):
+        async with _counting({side: side.idle for side in sides}):
+            await asyncio.sleep(_PERIOD)
+        for side in sides:
+            async with _counting({side: side.lone}):
+                await _at_a_rate(side.write, 1, 1 / _PERIOD)
+    for side in _STEADY_TURNS * list(sides):
+        async with _counting({side: side.steady}):
+            await _at_a_rate(side.write, _STEADY_PERIODS * _STEADY_A_SECOND, _STEADY_A_SECOND)
+            await asyncio.sleep(_PERIOD)
+        await _check_without_waiting(side.db)
 
 
 async def _check_without_waiting(db: Database) -> None:
@@ -136,14 +155,25 @@ async def _check_without_waiting(db: Database) -> None:
         await rig.check(db, name, _SUMS[name])
 
 
-async def _usage(db: Database, daemon: rig.Child, period: Awaitable[None]) -> Usage:
-    pids = [(await db.client.admin.command("serverStatus"))["pid"], daemon.process.pid]
+@asynccontextmanager
+async def _counting(usages: Mapping[Side, Usage]) -> AsyncIterator[None]:
+    """Add what is used meanwhile."""
+    db = next(iter(usages)).db
+    pids = [
+        (await db.client.admin.command("serverStatus"))["pid"],
+        *(side.daemon.process.pid for side in usages),
+    ]
     first = await _end_of_oplog(db)
     began, before = time.perf_counter(), [rig.processor_nanoseconds(pid) for pid in pids]
-    await period
+    yield
     seconds, after = time.perf_counter() - began, [rig.processor_nanoseconds(pid) for pid in pids]
-    server_ms, daemon_ms = ((now - then) / 1e6 for then, now in zip(before, after, strict=True))
-    return Usage(seconds, server_ms, daemon_ms, await _oplog_bytes(db, first, await _end_of_oplog(db)))
+    server_ms, *daemons = ((now - then) / 1e6 for then, now in zip(before, after, strict=True))
+    oplog_bytes = await _oplog_bytes(db, first, await _end_of_oplog(db))
+    for usage, daemon_ms in zip(usages.values(), daemons, strict=True):
+        usage.seconds += seconds
+        usage.server_ms += server_ms
+        usage.daemon_ms += daemon_ms
+        usage.oplog_bytes += oplog_bytes
 
 
 async def _end_of_oplog(db: Database) -> Timestamp:

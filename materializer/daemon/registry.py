@@ -56,6 +56,11 @@ class Spec:
         """The qualified names of all that it reads."""
         return {qualified(facts.database, name) for name, facts in self.facts.items()}
 
+    @cached_property
+    def followed(self) -> list[str]:
+        """The names of the views that it follows."""
+        return [name for names in self.follows.values() for name in names]
+
     def depends_on(self, collections: Set[str], databases: Set[str]) -> bool:
         """Whether it has to be planned again after a change to these qualified names or source databases."""
         view = self.declared and self.declared.definition

@@ -15,7 +15,7 @@ from materializer.engine.limits import StepLimits
 from materializer.engine.pending import LARGEST_DOCUMENT, too_large
 from materializer.engine.signals import Refused, StepTooLarge
 from materializer.feed.snapshots import MANY, Batches, collect
-from materializer.operators.base.keys import KeyRange, Keys, Selection
+from materializer.operators.base.keys import EVERY_KEY, KeyRange, Keys, Selection
 from materializer.operators.base.named_rows import named_row
 from materializer.operators.base.node import Edge
 from materializer.operators.base.operator import Dirtied, Entry, Head, documents_in
@@ -82,10 +82,11 @@ class EdgePropagator:
         inlet is fed by a plain scan, which reads no table.
         """
         edge, is_many, scattered = self.edge, len(keys.keys) > MANY, self.limits.scattered
+        within = () if built is EVERY_KEY else built.of_documents()
 
         async def read(chunk: Selection) -> tuple[list[Encoded], list[Encoded]]:
             combines = is_many and edge.reader not in scattered
-            stages = [*built.of_documents(), *(edge.for_many if combines else edge.stages)]
+            stages = [*within, *(edge.for_many if combines else edge.stages)]
             left, came = (
                 then.output(self.head, [chunk], stages),
                 self.context.output(self.head, [chunk], stages),

@@ -75,6 +75,9 @@ class Engine:
             fingerprint,
         )
         self._timeout = target.view.timeout or limits.settings.timeout
+        self._naming = Naming(
+            self.plan.identity, target.placement.row_key, self.plan.partitioning is not None
+        )
         self._lookback = LookbackGuard(target, lease)
         self._build_db = target.db.with_options(read_preference=limits.settings.build_reads)
         target.reader = self._reader
@@ -255,7 +258,7 @@ class Engine:
             request.cut,
             tables,
             PendingWrites(tables, state.sizes),
-            Naming(plan.identity, self.target.placement.row_key, plan.partitioning is not None),
+            self._naming,
             await self._freezer.horizon(state.freezing, state.right_at, request.cut),
             settings.max_ids_in_a_pass
             if self.lease.is_torn or not state.is_whole

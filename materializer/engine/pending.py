@@ -88,11 +88,7 @@ class PendingWrites:
             gone, changed, new = self._by_kind(alias)
             # Any statement that must find its document tells that the table is still there.
             updates = changed if changed or gone else [(SENTINEL, {"$set": {"format": FORMAT}})]
-            writes += [
-                Write.update(name, updates, or_else=dropped),
-                Write.delete(name, gone, or_else=dropped),
-                Write.insert(name, new),
-            ]
+            writes += Write.all_of(name, gone, updates, new, or_else=dropped)
         return writes
 
     def clear(self) -> None:

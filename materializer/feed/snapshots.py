@@ -75,7 +75,10 @@ async def read_concern(db: Database, time: Timestamp | None) -> Document:
 
 
 async def collect(batches: Batches) -> list[Encoded]:
-    return [document async for batch in batches for document in batch]
+    documents: list[Encoded] = []
+    async for batch in batches:
+        documents += batch
+    return documents
 
 
 async def _gathered(cursor: AsyncIterator[RawBSONDocument]) -> Batches:

@@ -67,6 +67,21 @@ class Write(NamedTuple):
         return cls("delete", collection, [{"q": q, "limit": 1} for q in filters], or_else)
 
     @classmethod
+    def all_of(
+        cls,
+        collection: str,
+        deletes: Sequence[Mapping[str, Any]],
+        updates: Sequence[tuple[Mapping[str, Any], Mapping[str, Any]]],
+        inserts: Sequence[Mapping[str, Any]],
+        *,
+        or_else: Exception,
+    ) -> list["Write"]:
+        """The writes that have any statement, in this order."""
+        writes = [cls.delete(collection, deletes, or_else=or_else)] if deletes else []
+        writes += [cls.update(collection, updates, or_else=or_else)] if updates else []
+        return [*writes, cls.insert(collection, inserts)] if inserts else writes
+
+    @classmethod
     def absent(cls, collection: str, filters: Sequence[Mapping[str, Any]], *, or_else: Exception) -> "Write":
         """Abort the transaction if a filter matches. It tests by deleting, which the abort undoes."""
         return cls("delete", collection, [{"q": q, "limit": 1} for q in filters], or_else, must_miss=True)
@@ -83,7 +98,9 @@ async def send(db: Database, session: Any, writes: Sequence[Write]) -> None:
         for write in neighbours:
             command = {write.kind: write.collection, _ITEMS[write.kind]: write.items}
             reply = await resolved(db.command(command, session=session, codec_options=CODEC))
-            _check(write, reply.get("writeErrors", ()), reply["n"])
+            for error in reply.get("writeErrors", ()):
+                raise _error_in(error)
+            _check(write, reply["n"])
 
 
 def _has_bulk_write(client: Any) -> bool:
@@ -97,9 +114,7 @@ async def _send_at_once(db: Database, session: Any, writes: Sequence[Write]) -> 
     command = {
         "bulkWrite": 1,
         "ops": [
-            {write.kind: places[write.collection], **_operands(write.kind, item)}
-            for write in writes
-            for item in write.items
+            _operation(write.kind, places[write.collection], item) for write in writes for item in write.items
         ],
         "nsInfo": [{"ns": f"{db.name}.{name}"} for name in places],
         "cursor": {"batchSize": _IN_A_COMMAND + 1},
@@ -113,23 +128,27 @@ async def _send_at_once(db: Database, session: Any, writes: Sequence[Write]) -> 
         raise SendAgain from None
     results = iter(reply["cursor"]["firstBatch"])
     for write in writes:
-        own = list(islice(results, len(write.items)))
-        _check(
-            write, [result for result in own if not result["ok"]], sum(result.get("n", 0) for result in own)
-        )
+        found = 0
+        for result in islice(results, len(write.items)):
+            if not result["ok"]:
+                raise _error_in(result)
+            found += result.get("n", 0)
+        _check(write, found)
 
 
-def _operands(kind: str, item: Mapping[str, Any]) -> Document:
+def _operation(kind: str, place: int, item: Mapping[str, Any]) -> Document:
     if kind == "insert":
-        return {"document": item}
+        return {kind: place, "document": item}
     if kind == "delete":
-        return {"filter": item["q"]}
-    return {"filter": item["q"], "updateMods": item["u"], "upsert": item["upsert"]}
+        return {kind: place, "filter": item["q"]}
+    return {kind: place, "filter": item["q"], "updateMods": item["u"], "upsert": item["upsert"]}
 
 
-def _check(write: Write, errors: Sequence[Document], found: int) -> None:
-    for error in errors:
-        kind = DuplicateKeyError if error["code"] == _DUPLICATE_KEY else OperationFailure
-        raise kind(error["errmsg"], error["code"], error)
+def _error_in(result: Document) -> OperationFailure:
+    kind = DuplicateKeyError if result["code"] == _DUPLICATE_KEY else OperationFailure
+    return kind(result["errmsg"], result["code"], result)
+
+
+def _check(write: Write, found: int) -> None:
     if write.or_else is not None and found != (0 if write.must_miss else len(write.items)):
         raise write.or_else

@@ -78,10 +78,8 @@ def row_writes(collection: str, changes: Sequence[Change], *, replace: bool = Tr
         if change.body:
             inserts.append(raw.sendable(change.body))
     return [
-        Write.absent(collection, list(map(raw.sendable, checks)), or_else=overtaken),
-        Write.delete(collection, deletes, or_else=overtaken),
-        Write.update(collection, updates, or_else=overtaken),
-        Write.insert(collection, inserts),
+        *([Write.absent(collection, list(map(raw.sendable, checks)), or_else=overtaken)] if checks else ()),
+        *Write.all_of(collection, deletes, updates, inserts, or_else=overtaken),
     ]
 
 

@@ -234,13 +234,11 @@ class Numbered:
                 self._revived.append({"_id": log.form.id_of_key(key)})
 
     def writes(self, log: Log, *, replace: bool) -> list[Write]:
-        return [
-            *row_writes(log.collection, self._rows, replace=replace),
-            Write.update(
-                log.tombstones, [({"_id": each["_id"]}, each) for each in self._tombstones], upsert=True
-            ),
-            Write.delete(log.tombstones, self._revived),
-        ]
+        writes = list(row_writes(log.collection, self._rows, replace=replace))
+        if self._tombstones:
+            buried = [({"_id": each["_id"]}, each) for each in self._tombstones]
+            writes.append(Write.update(log.tombstones, buried, upsert=True))
+        return [*writes, Write.delete(log.tombstones, self._revived)] if self._revived else writes
 
 
 def tombstone(log: Log, key: str | None, number: int, identity: Wrapped | None = None) -> Document:

@@ -93,9 +93,9 @@ class Seat:
         return f"{log}/mark"
 
     @property
-    def inputs(self) -> Iterator["Seat | None"]:
+    def inputs(self) -> list["Seat | None"]:
         """The views that it follows. One that this daemon does not hold yet is None."""
-        return (self.all.seats.get(name) for names in self.spec.follows.values() for name in names)
+        return list(map(self.all.seats.get, self.spec.followed))
 
     @property
     def followers(self) -> Iterator["Seat"]:

@@ -4,6 +4,8 @@ from collections.abc import AsyncIterator, Callable, Mapping, Sequence, Set
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field
 from functools import cached_property, partial
+from itertools import chain
+from operator import attrgetter
 from typing import TYPE_CHECKING
 
 from bson import Timestamp
@@ -24,6 +26,8 @@ from storage.server.statements import Write
 
 if TYPE_CHECKING:
     from materializer.daemon.rounds.round import Round
+
+_HAS_ARRIVED = attrgetter("has_arrived")
 
 
 class TurnLost(Overtaken):
@@ -118,7 +122,7 @@ class Turn:
 
     @property
     def may_begin(self) -> bool:
-        return all(each.has_arrived for turns in (*self.inputs.values(), self.after) for each in turns)
+        return all(map(_HAS_ARRIVED, chain(*self.inputs.values(), self.after)))
 
     @cached_property
     def transactions(self) -> Transactions:
@@ -182,7 +186,7 @@ class Turn:
             self._has_withheld = await self.seat.withhold(self.transactions.commit)
 
     async def inputs_committed(self) -> Mapping[str, Timestamp]:
-        await self.wait_for([each for turns in self.inputs.values() for each in turns])
+        await self.wait_for(list(chain(*self.inputs.values())))
         return {
             name: max(self.cut, *(each.written_at or self.cut for each in turns))
             for name, turns in self.inputs.items()
@@ -258,4 +262,4 @@ class Turn:
 
 
 def _has_any(writes: Sequence[Write], *collections: str) -> bool:
-    return any(write.items and write.collection in collections for write in writes)
+    return not {write.collection for write in writes if write.items}.isdisjoint(collections)

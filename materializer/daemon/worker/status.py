@@ -23,7 +23,7 @@ from materializer.views.definition import Definition
 from materializer.views.failure import Failure
 from storage.server.driver import Document
 
-_STEPS_UNTOLD, _SECONDS_UNTOLD, _SHARE_UNTOLD = 25, 2.0, 0.1
+_STEPS_UNTOLD, _SECONDS_UNTOLD, _SHARE_UNTOLD = 100, 2.0, 0.1
 """Writing the status costs about as much oplog as a small step, so it waits for so many, or so much work."""
 
 

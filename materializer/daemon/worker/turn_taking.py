@@ -45,7 +45,8 @@ class TurnTaker:
     @property
     def is_trailing(self) -> bool:
         """Whether some view that it follows is not current, so that it is not either."""
-        return not all(each and each.is_current(self._host.feed.cut) for each in self._seat.inputs)
+        inputs = self._seat.inputs
+        return bool(inputs) and not all(each and each.is_current(self._host.feed.cut) for each in inputs)
 
     def due(self, own: float, *, has_changes: bool) -> float:
         """When to take the next booked turn, given when the view would step by itself."""
@@ -56,13 +57,16 @@ class TurnTaker:
 
     async def hear_from_inputs(self) -> None:
         """Wait for the events of what the followed views have committed."""
-        while (time := last_commit(filter(None, self._seat.inputs))) > self._host.feed.cut:
+        seat = self._seat
+        while seat.inputs and (time := last_commit(filter(None, seat.inputs))) > self._host.feed.cut:
             await self._host.feed.reach(time)
             if self.is_trailing:
                 return
 
     def held_now(self, plan: Plan) -> frozenset[str]:
         """The partitions to hold back while the followed views are current."""
+        if not self._seat.inputs:
+            return frozenset()
         engines = ((each, each.engine) for each in self._seat.inputs if each)
         stopped = ((each, engine.state.stopped.keys()) for each, engine in engines if engine and engine.state)
         return held_partitions(self._seat, plan, stopped)
@@ -122,6 +126,8 @@ class TurnTaker:
         self._scheduler.poke()
 
     async def _with_inputs(self, turn: Turn, plan: Plan, *, builds: bool) -> Start | None:
+        if not turn.inputs:
+            return Start(turn, InputRows())
         try:
             inputs = await input_rows(turn, plan, self._host.feed, builds=builds)
         except TurnLost:

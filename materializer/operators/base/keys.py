@@ -31,11 +31,11 @@ class Keys:
     @property
     def has_text(self) -> bool:
         """Whether a collation can change what it selects."""
-        return any(raw.has_text(raw.unwrap(key)) for key in self.keys)
+        return any(map(raw.has_text, map(raw.unwrap, self.keys)))
 
     def of_documents(self, field: str = "_id") -> Pipeline:
         """Stages that keep the documents whose field has the value of one of the keys."""
-        values = [raw.unwrap(key) for key in self.keys]
+        values = list(map(raw.unwrap, self.keys))
         wanted = {b"$eq": values[0]} if len(values) == 1 else {b"$in": raw.array(values)}
         return [{"$match": {field: raw.sendable(raw.document(wanted))}}]
 
