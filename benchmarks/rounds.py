@@ -25,7 +25,7 @@ from storage.server.driver import RAW, Database, Document
 _ORDERS, _VIEWS = 10_000, 20
 _PERIOD = 1.0
 """Seconds. Each has one heartbeat of each daemon, and so the statuses that are written late."""
-_LONE_TURNS, _STEADY_TURNS, _STEADY_PERIODS, _STEADY_A_SECOND = 20, 4, 2, 20
+_LONE_TURNS, _STEADY_TURNS, _STEADY_PERIODS, _STEADY_A_SECOND = 20, 2, 6, 20
 _BUSY_WRITES, _BUSY_A_SECOND = 1600, 200
 _SETTLING_SECONDS = 2.5
 """For two seconds after a `wait`, a daemon reports each step at once."""

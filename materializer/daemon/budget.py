@@ -6,6 +6,8 @@ from materializer.clock import Clock
 
 _BURST = 0.5
 """Seconds of work that may be done back to back after a quiet time."""
+_FOR_A_CHANGE = 0.0003
+"""Seconds that each changed document takes in a round of any size. A pause would save none of them."""
 
 
 class Budget:
@@ -20,9 +22,9 @@ class Budget:
         self.next_start = -math.inf
         """When, on the daemon's clock, the debt allows more work."""
 
-    def spend(self, seconds: float, longest_pause: float = math.inf) -> None:
+    def spend(self, seconds: float, longest_pause: float = math.inf, changes: int = 0) -> None:
         """Count work that has just ended. Debt from work that could not wait is not carried on."""
-        now, cost = self._clock.now(), seconds / self._share
+        now, cost = self._clock.now(), max(0, seconds - changes * _FOR_A_CHANGE) / self._share
         began = now - seconds
         start = min(max(self.next_start, began - _BURST / self._share), began)
         self.next_start = min(start + cost, now + longest_pause)

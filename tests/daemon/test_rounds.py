@@ -36,6 +36,18 @@ def test_work_without_end_takes_its_share_of_the_time(share):
     assert budget.next_start <= clock.now()
 
 
+def test_a_pause_saves_only_what_a_round_costs_whatever_its_size():
+    def pause_after(seconds, changes):
+        budget = Budget(0.25, clock := ManualClock())
+        for _ in range(1000):
+            clock.advance(max(budget.next_start - clock.now(), 0) + seconds)
+            budget.spend(seconds, changes=changes)
+        return max(budget.next_start - clock.now(), 0)
+
+    assert pause_after(0.3, changes=1000) == 0
+    assert pause_after(0.5, changes=10) == pytest.approx(1.5, rel=0.01)
+
+
 async def test_steady_writes_are_gathered_until_max_delay_or_until_a_client_waits(harness, db):
     await db.orders.insert_many(orders(3))
     daemon = await harness.start(clock=(clock := ManualClock()), max_load=0.01)

@@ -23,6 +23,8 @@ class Round:
         self.born = time.monotonic()
         self.reads = SharedReads(host.db_for, host.spawn)
         self.gathering = Gathering(host, self.go_on_without)
+        self.changes = 0
+        """The most changed documents that any of its steps has taken."""
         self._expected: set[Turn] = set()
         self._working = 0
         self._slot, self._taking_slot = AsyncExitStack(), asyncio.Lock()
@@ -67,4 +69,6 @@ class Round:
         self._expected.remove(turn)
         self.gathering.awaited.discard(turn)
         if not self._expected:
-            self.host.budget.spend(min(self.host.clock.now() - self.began, _MOST_CHARGED))
+            self.host.budget.spend(
+                min(self.host.clock.now() - self.began, _MOST_CHARGED), changes=self.changes
+            )

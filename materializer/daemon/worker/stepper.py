@@ -183,7 +183,7 @@ class Stepper:
         self.since, self.must_move_on, self.agenda.is_urgent = turn.cut, False, False
         self.is_upgrading &= has_work
         if not (had_work or taken.rebuild):
-            self.seat.budget.spend(clock.now() - began_by_clock, self.seat.spec.view.max_delay)
+            self.seat.budget.spend(clock.now() - began_by_clock, self.seat.spec.view.max_delay, taken.size)
         await self.publication.stepped(engine)
         took = time.monotonic() - began
         if not turn.is_meeting:  # which tells nothing of how long the view's steps take
