@@ -21,6 +21,7 @@ async def test_commands_name_their_view_and_each_node_has_its_figures(harness, d
     held = {"blockConnection": True, "blockTimeMS": 500, "namespace": db.memos.full_name}
     async with fail_command(db.client, "aggregate", times=1, app_name="materializer", **held):
         await db.memos.update_one({}, {"$set": {"text": "new"}})
+        await settled(harness)  # a read that views share would not name the collection
         await db.orders.update_one({"_id": 0}, {"$set": {"amount": 100}})
         await settled(harness)
     await delivered(db)  # a waiting client has the statuses written
