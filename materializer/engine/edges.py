@@ -5,7 +5,7 @@ the previous cut.
 """
 
 from collections import Counter
-from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterable, Sequence, Sized
 from contextlib import aclosing
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -97,10 +97,10 @@ class EdgePropagator:
             if not set(left).isdisjoint(came):
                 same = Counter(left) & Counter(came)
                 left, came = (list((Counter(side) - same).elements()) for side in (left, came))
-            sides, written = (self._counted(left), self._counted(came)), self.context.pending.total
-            await self._absorb(*sides)
+            sides = self._counted(left), self._counted(came)
+            groups = await self._absorb(*sides)
             if is_many and (documents := max(sum(map(documents_in, side)) for side in sides)) > MANY:
-                is_scattered = (self.context.pending.total - written) * _WORTH_COMBINING > documents
+                is_scattered = isinstance(groups, Sized) and len(groups) * _WORTH_COMBINING > documents
                 (scattered.add if is_scattered else scattered.discard)(edge.reader)
             self._refuse_if_too_large(len(keys.keys))
 
@@ -183,9 +183,10 @@ class EdgePropagator:
         left = [raw.fields(stored) for _, stored in differences if stored]
         await self._absorb(left, [raw.fields(new) for new, _ in differences if new])
 
-    async def _absorb(self, left: Sequence[Entry], came: Sequence[Entry]) -> None:
-        if left or came:
-            self.mark(await self.edge.inlet.absorb(self.context, left, came))
+    async def _absorb(self, left: Sequence[Entry], came: Sequence[Entry]) -> Dirtied:
+        dirtied = await self.edge.inlet.absorb(self.context, left, came) if left or came else ()
+        self.mark(dirtied)
+        return dirtied
 
     async def _few_stored(self, table: Table, selection: Selection) -> dict[Key, Encoded] | None:
         """The last output by id, unless it is too large to hold."""

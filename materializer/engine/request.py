@@ -13,7 +13,7 @@ from materializer.engine.shared_reads import Share
 from materializer.engine.transactions import Transactions
 from materializer.engine.write_set import Size
 from materializer.feed.past_writes import PastWrites
-from materializer.feed.touched import Fields
+from materializer.feed.touched import Deliver, Fields
 from storage.server.statements import Write
 from storage.values.raw import Wrapped
 
@@ -26,7 +26,7 @@ class Oplog(Protocol):
         reads: Mapping[str, Fields],
         since: Timestamp,
         until: Timestamp,
-        deliver: Callable[[str, Collection[Wrapped]], Awaitable[None]],
+        deliver: Deliver,
     ) -> bool:
         """Deliver the ids in which these fields of these collections changed. False if some are unknown."""
 

@@ -128,7 +128,7 @@ class RowStep:
         await comparison.run(
             pieces, is_empty=self._is_empty, among_old_rows=is_dirty and phase in AMONG_OLD_ROWS
         )
-        for row, error in comparison.diff.findings.unfit:
+        for row, error in comparison.diff.findings.unfit:  # which only a plan with a table of rows can have
             key = self._context.naming.table_key(row)
             await self._skips.add(self._node, key, Subject("row", self._target.view.target, key), error)
 

@@ -19,11 +19,13 @@ from typing import Any, NamedTuple, TypeAlias
 import bson
 import structlog
 from bson import Timestamp
+from bson.errors import BSONError
 from more_itertools import map_reduce
+from pymongo.errors import PyMongoError
 
 from materializer.databases import sibling
 from materializer.feed.snapshots import MANY, Snapshot, collect
-from materializer.logs import told
+from materializer.logs import crash, told
 from materializer.pipeline.stages import Pipeline, Stage, name_of
 from materializer.tasks import until_quiet
 from storage.server.driver import Database
@@ -84,9 +86,13 @@ class SharedReads:
             await until_quiet(reads.__len__)
             if self._gathering.get(place) is reads:
                 del self._gathering[place]
+            if len(reads) == 1:
+                _end_if_cancelled(reads[0].answer)
             answers = await self._send(reads, place)
-        except Exception as error:  # the view that it concerns meets it again
+        except (PyMongoError, BSONError) as error:  # the view that it concerns meets it again
             log.debug("reading_apart", error=told(error))
+        except Exception as error:
+            log.warning("reading_apart", **crash(error))
         finally:
             for read, found in zip_longest(reads, answers):
                 if not read.answer.done():
@@ -94,7 +100,7 @@ class SharedReads:
 
     async def _send(self, reads: Sequence[_Read], place: Place) -> list[list[Encoded]]:
         db = sibling(self._db_for([each.view for each in reads]), place.database)
-        snapshot = Snapshot(db, place.time, {"maxTimeMS": _PATIENCE_MS})
+        snapshot = Snapshot(db, place.time, {"maxTimeMS": _PATIENCE_MS} if len(reads) > 1 else {})
         alike = map_reduce(enumerate(reads), lambda pair: _start_of(pair[1]) or pair[0])
         found = await collect(snapshot.batches(None, [{"$documents": []}, *map(_part, alike.values())]))
         answers: list[list[Encoded]] = [[] for _ in reads]
@@ -102,6 +108,13 @@ class SharedReads:
             of_facet = raw.kind_of(value) == raw.ARRAY
             answers[int(name)] += map(raw.inner, raw.items(value) if of_facet else [value])
         return answers
+
+
+def _end_if_cancelled(answer: Answer) -> None:
+    """A read that holds up no other has no time limit, so its task ends when its view stops waiting."""
+    task = asyncio.current_task()
+    assert task is not None
+    answer.add_done_callback(lambda _: answer.cancelled() and task.cancel())
 
 
 def _start_of(read: _Read) -> tuple[str, bytes] | None:

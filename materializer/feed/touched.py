@@ -1,6 +1,7 @@
 """Which documents of one collection changed, and in which top-level fields."""
 
 from collections import defaultdict
+from collections.abc import Awaitable, Callable, Collection
 from typing import TypeAlias
 
 from bson import Timestamp
@@ -10,6 +11,9 @@ from storage.values.raw import Wrapped
 
 Fields: TypeAlias = frozenset[str] | None
 """Top-level names, or None for any."""
+
+Deliver: TypeAlias = Callable[[str, Collection[Wrapped]], Awaitable[None]]
+"""Takes some of the changed ids of a collection."""
 
 MAX_IDS = 100_000
 """A cut has room for at least this many ids of a collection, whatever a view's own backlog allows."""

@@ -7,7 +7,7 @@ pending. So a successor needs only the record and the oplog, and without the opl
 
 import math
 import time
-from collections.abc import Awaitable, Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from hashlib import blake2b
 from typing import NamedTuple, Protocol
@@ -20,7 +20,7 @@ from pymongo.errors import NetworkTimeout, PyMongoError
 from materializer.feed.cuts import Cut
 from materializer.feed.feed import Cuts, is_beyond_reach
 from materializer.feed.snapshots import Snapshot
-from materializer.feed.touched import Fields
+from materializer.feed.touched import Deliver, Fields
 from materializer.into.matching import Matcher
 from materializer.into.pending import Arrival, Pending
 from materializer.into.piece import Piece
@@ -65,7 +65,7 @@ class Past(Protocol):
         reads: Mapping[str, Fields],
         since: Timestamp,
         until: Timestamp,
-        deliver: Callable[[str, Collection[Wrapped]], Awaitable[None]],
+        deliver: Deliver,
     ) -> bool:
         """Deliver the ids that changed between two cuts, from the oplog. Gives whether those are all."""
 

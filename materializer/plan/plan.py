@@ -16,7 +16,7 @@ from materializer.plan.dating import Dating
 from materializer.plan.owned import Owned
 
 RowsBy: TypeAlias = Literal["identity", "group", "key", "result"]
-"""What a key of the last node stands for: a row's identity, that within a partition, its key, or all rows."""
+"""What a key of the last node is: a row's identity, a partition and a group's `_id`, a row's key, or all."""
 
 FAILURES = Table("failures", "what is skipped, with the cause", [Index((("node", 1), ("key", 1)), SIMPLE)])
 

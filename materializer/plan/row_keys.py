@@ -19,7 +19,7 @@ def rows_by(
     is_id = identity.kind == "own" or identity.fields == ("_id",)
     if view.partition_by:
         is_plain = (is_id or identity.kind == "single") and not (view.freeze or view.lookback)
-        return "group" if may_tell and is_plain and _gives_its_sums(draft) else "key"
+        return "group" if may_tell and is_plain and _gives_its_totals(draft) else "key"
     if node.head.key_expression is None:
         return "result"
     is_id |= identity.kind == "former" and view.form == "versioned" and not setting.is_target_partitioned
@@ -27,8 +27,8 @@ def rows_by(
     return "identity" if may_tell and is_id and is_kept else "key"
 
 
-def _gives_its_sums(draft: Draft) -> bool:
-    """Whether each row is one group of sums in its partition, on which no stage can fail.
+def _gives_its_totals(draft: Draft) -> bool:
+    """Whether each row is a group of its partition as the table `groups` has it, on which no stage can fail.
 
     What fails stops a partition, and that has to be known before a pass writes any of its rows.
     """

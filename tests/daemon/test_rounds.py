@@ -2,7 +2,7 @@
 
 import pytest
 
-from materializer.daemon.budget import Budget
+from materializer.daemon.budget import Budget, avoidable
 from materializer.engine.committer import Committer
 from tests.daemon.gates import gate
 from tests.daemon.samples import TOTALS, check_all, delivered, orders, until
@@ -41,7 +41,7 @@ def test_a_pause_saves_only_what_a_round_costs_whatever_its_size():
         budget = Budget(0.25, clock := ManualClock())
         for _ in range(1000):
             clock.advance(max(budget.next_start - clock.now(), 0) + seconds)
-            budget.spend(seconds, changes=changes)
+            budget.spend(avoidable(seconds, changes))
         return max(budget.next_start - clock.now(), 0)
 
     assert pause_after(0.3, changes=1000) == 0

@@ -194,6 +194,20 @@ async def test_a_migration_resumes_and_has_no_as_of_meanwhile(harness, options, 
     assert await db.daily.count_documents({"qty": 20}) == 6
 
 
+async def test_a_migration_waits_for_an_earlier_one_that_is_half_way(harness):
+    plus_one = billable([{"$set": {"qty": {"$add": ["$qty", 1]}}}])
+    await with_history(harness, billable(None), max_transaction_rows=2)
+    with dying_after(2):
+        await refused(harness, billable(DOUBLE), "died")
+        await harness.stop()
+    await harness.views.declare(plus_one)
+    await harness.start()
+    await refused(harness, plus_one, "migrate_failed")
+    for view in (billable(DOUBLE), plus_one):
+        await applied(harness, view)
+    assert await column(harness.db, "qty") == [21] * 6 + [10] * 2
+
+
 @pytest.mark.soak
 async def test_apply_foresees_the_refusals_also_for_a_record_with_no_history(harness, cli, folder):
     db = harness.db

@@ -13,9 +13,11 @@ from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from random import Random
 
+import bson
 import pytest
 
 from materializer import ViewError
+from materializer.records import TARGETS
 from tests.support.harness import PATIENCE
 from tests.support.oracle import Copy
 from tests.support.processes import daemon_processes
@@ -111,6 +113,20 @@ class Life:
         with suppress(ViewError, TimeoutError):  # it is unsafe, or its request waits for the outage to end
             await self.views.refresh("usage", thaw=True, start=start, timeout=0.3)
 
+    async def settled(self):
+        """A migration that interrupts an earlier one is refused, with the advice to declare that first."""
+        try:
+            return await self.views.wait("usage", timeout=PATIENCE)
+        except ViewError as error:
+            if "half way" not in str(error):
+                raise
+        stages = bson.decode((await self.db[TARGETS].find_one())["history"]["migration"]["stages"])["stages"]
+        for copies in (list(stages[0]["$set"]), self.copies):
+            self.copies = copies
+            await self.views.declare(self.view)
+            status = await self.views.wait("usage", timeout=PATIENCE)
+        return status
+
     async def end_outages(self, now):
         if self.resumes_at is not None and self.resumes_at <= now:
             self.resumes_at = await self.views.resume("usage")
@@ -143,7 +159,7 @@ async def test_each_total_is_the_model_s_or_reported(harness, daemons, seed, sec
         await getattr(life, action)()
         await asyncio.sleep(0.15)  # time has to pass for rows to freeze
     await life.end_outages(math.inf)
-    status = await harness.views.wait("usage", timeout=PATIENCE)
+    status = await life.settled()
 
     model, rows = Counter(), {}
     for event in life.events.values():

@@ -5,6 +5,7 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 
+from materializer.daemon.budget import avoidable
 from materializer.daemon.host import Host
 from materializer.daemon.rounds.gathering import Gathering
 from materializer.daemon.rounds.turn import Turn
@@ -23,8 +24,8 @@ class Round:
         self.born = time.monotonic()
         self.reads = SharedReads(host.db_for, host.spawn)
         self.gathering = Gathering(host, self.go_on_without)
-        self.changes = 0
-        """The most changed documents that any of its steps has taken."""
+        self._changes = 0
+        """The most changed documents that any expected turn has taken."""
         self._expected: set[Turn] = set()
         self._working = 0
         self._slot, self._taking_slot = AsyncExitStack(), asyncio.Lock()
@@ -35,6 +36,10 @@ class Round:
 
     def is_expected(self, turn: Turn) -> bool:
         return turn in self._expected
+
+    def took(self, turn: Turn, changes: int) -> None:
+        if turn in self._expected:
+            self._changes = max(self._changes, changes)
 
     def is_sharing(self, turn: Turn) -> bool:
         return len(self._expected) > 1 and turn in self._expected
@@ -69,6 +74,5 @@ class Round:
         self._expected.remove(turn)
         self.gathering.awaited.discard(turn)
         if not self._expected:
-            self.host.budget.spend(
-                min(self.host.clock.now() - self.began, _MOST_CHARGED), changes=self.changes
-            )
+            seconds = avoidable(self.host.clock.now() - self.began, self._changes)
+            self.host.budget.spend(min(seconds, _MOST_CHARGED))

@@ -215,7 +215,7 @@ class Turn:
         self._left, self.seat.trusts_overlays = (self.seat.engine, self.seat.commits), True
         self.stopped = self.stopped if self.offer or not state else frozenset(state.stopped)
         if not self.followers:
-            self.offer = None  # it refers to the turn, so its writes would stay until the next collection
+            self.offer = None  # it refers to the turn, so only the garbage collector would free its writes
         self._end()
 
     def lose(self) -> None:

@@ -1,6 +1,6 @@
 """Reading from the oplog what a step was not told: which documents changed, and what came and went."""
 
-from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Mapping
+from collections.abc import AsyncGenerator, Mapping
 from dataclasses import dataclass, replace
 
 from bson import Timestamp
@@ -11,9 +11,8 @@ from materializer.feed.cuts import Cut
 from materializer.feed.past_writes import PastWrites, past_writes
 from materializer.feed.replay import replay
 from materializer.feed.stream import SourceFilter
-from materializer.feed.touched import Fields
+from materializer.feed.touched import Deliver, Fields
 from materializer.plan import Plan
-from storage.values.raw import Wrapped
 
 
 @dataclass(frozen=True)
@@ -28,7 +27,7 @@ class PastChanges:
         reads: Mapping[str, Fields],
         since: Timestamp,
         until: Timestamp,
-        deliver: Callable[[str, Collection[Wrapped]], Awaitable[None]],
+        deliver: Deliver,
     ) -> bool:
         names = {self.plan.qualified(name): name for name in reads}
         return await changed_between(
@@ -51,7 +50,7 @@ async def changed_between(
     reads: Mapping[str, Fields],
     since: Timestamp,
     until: Timestamp,
-    deliver: Callable[[str, Collection[Wrapped]], Awaitable[None]],
+    deliver: Deliver,
 ) -> bool:
     """Deliver the ids that changed between two cuts, by qualified names. Gives whether those are all."""
     is_whole, feed = True, host.stream

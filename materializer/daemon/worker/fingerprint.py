@@ -10,7 +10,7 @@ from materializer.daemon.registry import Spec
 from materializer.plan import Plan
 from materializer.targets.placement import Placement
 
-_ENGINE = 3
+_ENGINE = 4
 """Raise it when an operator stores other entries or state for the same stages."""
 
 

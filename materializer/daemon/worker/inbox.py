@@ -64,7 +64,7 @@ class Inbox:
         backlog, turn.has_begun = self.backlog, True
         if not (backlog.spilled and can_go_on):
             self.in_flight = backlog.take()
-        turn.round.changes = max(turn.round.changes, self.in_flight.size)
+        turn.round.took(turn, self.in_flight.size)
         with_more = backlog.changed.keys() | backlog.spilled.keys()
         for collection, time in inputs.times.items():
             if self._heard.get(collection, time) <= time:  # the step's snapshot of it has them all

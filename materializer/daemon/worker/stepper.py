@@ -8,6 +8,7 @@ from typing import NamedTuple
 from bson import Timestamp
 
 from materializer.causes import PLANNED, Cause
+from materializer.daemon.budget import avoidable
 from materializer.daemon.host import Host
 from materializer.daemon.registry import Spec
 from materializer.daemon.rounds.seat import Seat
@@ -183,7 +184,9 @@ class Stepper:
         self.since, self.must_move_on, self.agenda.is_urgent = turn.cut, False, False
         self.is_upgrading &= has_work
         if not (had_work or taken.rebuild):
-            self.seat.budget.spend(clock.now() - began_by_clock, self.seat.spec.view.max_delay, taken.size)
+            self.seat.budget.spend(
+                avoidable(clock.now() - began_by_clock, taken.size), self.seat.spec.view.max_delay
+            )
         await self.publication.stepped(engine)
         took = time.monotonic() - began
         if not turn.is_meeting:  # which tells nothing of how long the view's steps take
