@@ -109,7 +109,7 @@ class Waiter:
         on_status: Callable[[Status], None] | None,
     ) -> Status:
         async def attempt() -> Report:
-            report = await self._wait(name, after, patience, on_status, set())
+            report = await self._wait(name, after, patience, on_status, {})
             return await self._with_fields(report, patience, on_status)
 
         return (await patience.persist(name, attempt)).status()
@@ -194,11 +194,11 @@ class Waiter:
         after: Timestamp | None,
         patience: Patience,
         on_status: Callable[[Status], None] | None,
-        done: set[str],
+        done: dict[str, Timestamp | None],
     ) -> Report:
-        """Wait for a view and its inputs, except those in `done`, which have been waited for."""
+        """Wait for a view and its inputs. `done` has those that are seen to, with the times they reached."""
         is_input = bool(done)
-        done.add(name)
+        done[name] = None
         now = await self._now()
         # The events of a transaction across shards come later than the time that its client is told.
         goal = wanted = now if after is None else max(after, now) if self._sharded else after
@@ -226,7 +226,10 @@ class Waiter:
                     if upstream not in done:
                         await self._wait_for_input(upstream, goal, patience, on_status, done)
                 followed |= inputs
-                wanted = await self._now()  # later than the commits that brought the inputs up to date
+                # It has an input that it follows as soon as it has that one's time. Any other, it has
+                # only after the commits that brought that one up to date.
+                times = [done[each] if each in report.followed else None for each in inputs]
+                wanted = await self._now() if None in times else max(wanted, *filter(None, times))
                 await self._nudge(name)
                 continue
             if report.is_current and report.stored["state"] == "ok" and not waits_for_group:
@@ -247,10 +250,11 @@ class Waiter:
         after: Timestamp,
         patience: Patience,
         on_status: Callable[[Status], None] | None,
-        done: set[str],
+        done: dict[str, Timestamp | None],
     ) -> None:
         try:
-            await self._wait(name, after, patience, on_status, done)
+            report = await self._wait(name, after, patience, on_status, done)
+            done[name] = None if report.is_paused else report.time
         except ViewError as error:
             if error.code != "unknown_view":  # the target of a removed one is any collection
                 raise

@@ -7,6 +7,7 @@ from pymongo import WriteConcern
 
 from materializer import ViewError
 from materializer.daemon.worker.worker import Worker
+from materializer.engine import Engine
 from materializer.engine.committer import Committer
 from tests.daemon.gates import gate
 from tests.daemon.samples import AMOUNTS, TOTALS, delivered, orders, stored
@@ -122,3 +123,21 @@ async def test_wait_covers_the_rebuild_after_a_reset(harness, db):
             await harness.views.wait("view", after=request["at"], timeout=0.2)
     await harness.check(copy)
     assert copy.resets == 2
+
+
+async def test_wait_for_a_chain_needs_no_later_time_than_its_inputs_have(harness, client, db):
+    await harness.declare([], "first")
+    await harness.declare([], "second", "first")
+    await harness.declare([], "third", "second")
+    await harness.start()
+    async with client.start_session() as session:
+        await db.orders.insert_one({"_id": 1}, session=session)
+        written = session.operation_time
+    await harness.views.wait("third", timeout=PATIENCE)
+    with gate(Engine, "step") as held:
+        await db.orders.insert_one({"_id": 2})
+        await held.reached()
+        await harness.views.wait("third", after=written, timeout=PATIENCE)
+        assert await db.third.distinct("_id") == [1]
+    await harness.views.wait("third", timeout=PATIENCE)
+    assert await db.third.distinct("_id") == [1, 2]

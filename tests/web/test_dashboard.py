@@ -423,10 +423,10 @@ async def test_into_is_shown_with_its_database_and_the_documents_that_refuse(har
 async def test_a_failing_document_is_read_from_the_database_that_has_it(harness):
     db, far = harness.db, harness.db.client[f"{harness.db.name}_far"]
     for each in (db, far):
-        await each.notes.insert_one({"_id": 1, "home": each.name})
+        await each.memos.insert_one({"_id": 1, "home": each.name})
     failing = [{"$set": {"home": {"$toInt": "$home"}}}]
-    await built(harness, "near_notes", [], source="notes")
-    for name, source in (("of_far", "notes"), ("of_view", "near_notes")):
+    await built(harness, "near_notes", [], source="memos")
+    for name, source in (("of_far", "memos"), ("of_view", "near_notes")):
         await built(harness, name, failing, source=source, source_database=far.name, on_error="skip")
     async with serving(harness) as http:
         for name, home in (("of_far", far.name), ("of_view", db.name)):

@@ -1,4 +1,5 @@
 import asyncio
+import json
 import socket
 from contextlib import AsyncExitStack, aclosing
 from itertools import chain
@@ -7,12 +8,14 @@ import pytest
 from pymongo import AsyncMongoClient
 
 from materializer import Clock, Materializer, Settings
+from materializer.targets.target import Target
 from materializer.web import serving
 from materializer.web.access.grants import Grant
 from materializer.web.feeds import streams
 from materializer.web.feeds.follower import Follower, Subscription
 from materializer.web.feeds.followers import Followers
 from materializer.web.feeds.logs import ITS_OWN, read_facts
+from tests.daemon.gates import gate
 from tests.support.commands import Aggregates
 from tests.support.harness import PATIENCE, eventually
 from tests.support.oracle import aggregate, assert_same_rows
@@ -193,3 +196,21 @@ async def test_stopping_ends_streams_and_long_polls_and_waits_for_no_client(
         assert await stream.next() is None
         assert page_of((await poll).text).changed == []
     assert not [record for record in caplog.records if record.levelname == "ERROR"]
+
+
+async def test_the_first_rows_of_a_new_view_come_with_their_order(harness, db):
+    await db.orders.insert_one({"customer": "a", "amount": 1})
+    daemon = await harness.start()
+    async with listening(daemon, db) as http, AsyncExitStack() as stack:
+        with gate(Target, "look_for_clashes") as opening:
+            await harness.declare([{"$sort": {"amount": -1}}])
+            await opening.reached()  # the view has its target, whose record lacks the order
+            response = await stack.enter_async_context(http.stream("GET", "/views/view/events"))
+            pages = (
+                json.loads(line[6:]) async for line in response.aiter_lines() if line.startswith("data: ")
+            )
+            page = await anext(pages)
+        while not page["changed"]:
+            page = await anext(pages)
+        await pages.aclose()
+    assert page["order"]["sort"][0] == ["amount", -1]

@@ -27,6 +27,7 @@ ITS_OWN = object()
 """As a partition: whichever the view has rows of. Only the operator asks for it."""
 
 _READINGS = count()
+_HELD = ("_id", "owner", "order", "collation")
 
 
 @dataclass(frozen=True)
@@ -141,9 +142,9 @@ async def _read_many_facts(db: Database, names: Sequence[str]) -> dict[str, View
 
 
 async def still_hold(db: Database, views: Sequence[ViewFacts]) -> set[str]:
-    """Name those that are unedited and still have their targets, which a view with no readers could take."""
+    """Name those with the same definition, order and target. A view with no readers could take that."""
     places = {view.name: view.record["_id"] for view in views if view.record}
-    owned = [{"$match": {"_id": {"$in": list(places.values())}}}, {"$project": {"owned": "$_id", "owner": 1}}]
+    owned = [{"$match": {"_id": {"$in": list(places.values())}}}, {"$project": dict.fromkeys(_HELD, 1)}]
     pipeline: list[Document] = [
         {"$match": {"_id": {"$in": list(places)}}},
         {"$replaceWith": {"definition": "$$ROOT"}},
@@ -153,12 +154,16 @@ async def still_hold(db: Database, views: Sequence[ViewFacts]) -> set[str]:
     digests = {
         each["definition"]["_id"]: digest_of(each["definition"]) for each in found if "definition" in each
     }
-    owners = {(each["owned"], each["owner"]) for each in found if "owned" in each}
+    held = [_held_by(each) for each in found if "definition" not in each]
     return {
         view.name
         for view in views
-        if view.digest == digests.get(view.name) and (places.get(view.name), view.name) in owners
+        if view.digest == digests.get(view.name) and view.record and _held_by(view.record) in held
     }
+
+
+def _held_by(record: Document) -> list[Any]:
+    return list(map(record.get, _HELD))
 
 
 async def _records(db: Database, names: Sequence[str]) -> dict[str, Document]:

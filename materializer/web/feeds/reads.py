@@ -80,8 +80,12 @@ class Reads:
             return outcomes
 
     async def _edited(self, requests: Iterable[Request]) -> set[str]:
-        """The poll would notice an edit too, but only after users had been sent what followed it."""
-        guarded = [request.view for request in requests if request.view.readers is not None]
+        """The poll would notice an edit too, but only after users had been sent what followed it.
+
+        Facts from the start of a build may still lack the order of the rows.
+        """
+        views = (request.view for request in requests)
+        guarded = [view for view in views if view.readers is not None or view.state == "building"]
         return {view.name for view in guarded} - await still_hold(self._db, guarded) if guarded else set()
 
 
