@@ -11,7 +11,7 @@ from materializer.engine import Engine
 from materializer.engine.committer import Committer
 from tests.daemon.gates import gate
 from tests.daemon.samples import AMOUNTS, TOTALS, delivered, orders, stored
-from tests.support.harness import eventually
+from tests.support.harness import PATIENCE, eventually
 
 VIEW = {"_id": "view", "source": "orders", "pipeline": TOTALS}
 
