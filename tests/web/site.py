@@ -1,5 +1,6 @@
 """A daemon with its listener, and the clients that tests point at it."""
 
+import asyncio
 import shutil
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
@@ -67,7 +68,7 @@ class Events:
         """Apply pages to the copy until its rows are as wanted, and give the pages."""
         pages = []
         while not (pages and holds(copy.rows)):
-            pages.append(await self.next())
+            pages.append(await asyncio.wait_for(self.next(), 2 * PATIENCE))
             await copy.apply(pages[-1])
         return pages
 
