@@ -26,7 +26,7 @@ lint: .venv/.installed-dev
 schema: .venv/.installed-dev
 	$(BIN)/materializer schema > materializer/files/view.schema.json
 
-soak: .venv/.installed-dev
+soak: .venv/.installed-dev browser
 	$(BIN)/pytest -m soak -s
 
 # MATERIALIZER_MONGOD is emptied because it would win over the version.

@@ -180,3 +180,21 @@ async def test_a_deletion_has_the_identity_as_a_value(harness, db):
         "5": 5,
         "6": "6",
     }.items()
+
+
+async def test_the_command_push_bounds_its_bodies_and_tells_what_was_deleted(harness, db, uri, spawn):
+    await db.orders.insert_many({"_id": n, "text": "я" * 200} for n in range(20))
+    await harness.start()
+    await harness.check(await harness.declare([]))
+    environment = {"MATERIALIZER_PUSH_SECRET": SECRET, "NO_PROXY": "127.0.0.1"}
+    async with Receiver() as receiver:
+        options = ["--uri", uri, "--database", db.name, "--max-bytes", 4000]
+        push = spawn("push", "view", receiver.url, *options, env=environment)
+        await until(lambda: len(receiver.rows) == 20)
+        await db.orders.delete_one({"_id": 7})
+        await until(lambda: len(receiver.rows) == 19)
+    push.terminate()
+    assert max(receiver.sizes) <= 4000 < sum(receiver.sizes)
+    assert [each["identity"] for _, _, sent in receiver.requests for each in sent["data"]["tombstones"]] == [
+        7
+    ]

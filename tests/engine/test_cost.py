@@ -169,6 +169,20 @@ async def test_a_run_rebuilds_when_most_of_the_source_changed(harness, daemon):
     assert sum(len(page.changed) for page in pages) == 299
 
 
+@pytest.mark.soak
+@pytest.mark.parametrize(("changed", "size", "rebuilds"), [(999, 1200, 0), (1000, 4000, 0), (1000, 3999, 1)])
+async def test_a_rebuild_is_cheaper_from_a_thousand_changes_and_over_a_quarter(
+    harness, daemon, changed, size, rebuilds
+):
+    db = harness.db
+    await db.orders.insert_many({"_id": n, "customer": n % 7, "amount": 1} for n in range(size))
+    await harness.check(copy := await harness.declare([BY_CUSTOMER]))
+    async with db.client.start_session() as session, await session.start_transaction():  # one cut
+        await db.orders.update_many({"_id": {"$lt": changed}}, {"$inc": {"amount": 1}}, session=session)
+    await harness.check(copy)
+    assert metric(daemon, "fallbacks_total", reason="cheaper") == rebuilds
+
+
 async def test_an_untraced_join_reruns_for_its_own_collection_only(harness, daemon):
     await fill(harness.db, 2)
     lower = lookup_where("customers", "$customer", {"$lt": ["$_id", "$$it"]})

@@ -156,3 +156,12 @@ async def test_ties_under_a_limit_break_by_identity(harness, daemon):
     await harness.views.wait("view", timeout=30)
     await copy.pull()
     assert sorted(copy.rows) == ["a", "b"]
+
+
+async def test_sums_of_decimals_that_need_more_than_their_digits_stay_within_the_bound(harness, daemon):
+    random, orders = Random(2), harness.db.orders
+    copy = await harness.declare([STATISTICS])
+    for _ in range(2):
+        amounts = (f"{random.randrange(10**33, 10**34)}E{random.randrange(-40, 10)}" for _ in range(50))
+        await orders.insert_many({"amount": Decimal128(amount)} for amount in amounts)
+        await harness.check(copy)

@@ -11,6 +11,7 @@ from materializer.targets.diff import Diff
 from tests.engine import kinds
 from tests.engine.trial import assert_no_hidden_fault
 from tests.plan.case import TOTAL, UNWOUND, group, lookup
+from tests.support.harness import metric
 
 ORDERS, ROWS, RANGE, IDS = 300, 20, 40, 60
 SETTINGS = {"max_transaction_rows": ROWS, "build_range": RANGE, "max_pending_ids": IDS}
@@ -59,6 +60,7 @@ async def test_a_joined_document_that_half_the_rows_join_is_followed_in_bounded_
         await kinds.check(harness, copies)
     assert_within_limits(most)
     assert_no_hidden_fault(daemon)
+    assert metric(daemon, "fallbacks_total", view="indexed_join", reason="too_many_changes") == 1
 
 
 @pytest.mark.soak

@@ -184,3 +184,19 @@ async def test_a_rerun_is_blamed_for_a_lost_snapshot_only_if_a_new_one_goes_too(
         await db.orders.update_one({"_id": 0}, {"$inc": {"amount": 1}})
         await (harness.check(copy) if times else eventually(is_blamed))
     assert refused and any(entry["event"] == "view_errored" for entry in logs) == (times is None)
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize(("refusals", "rebuilds"), [(2, 0), (3, 1)])
+async def test_a_snapshot_counts_as_gone_after_three_refusals(harness, proxy, orders, refusals, rebuilds):
+    daemon, copy = await serving(harness)
+    times = []
+
+    def is_of_the_old_values(call):
+        times.extend([call.read_time] if is_read(call) else [])
+        return is_read(call) and call.read_time == times[0]
+
+    with proxy.failing(is_of_the_old_values, 246, times=refusals):
+        await orders.update_one({"_id": 0}, {"$inc": {"amount": 1}})
+        await harness.check(copy)
+    assert metric(daemon, "fallbacks_total", reason="snapshot_gone") == rebuilds

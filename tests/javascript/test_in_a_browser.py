@@ -117,3 +117,25 @@ async def test_a_page_is_stale_within_seconds_when_the_daemon_has_no_database(ha
             assert await page.evaluate("seen.view.at(-1).error.code") == "database_unavailable"
         page.set_default_timeout(PATIENCE * 1000)
         await until_live(page, ["view", "polled"])
+
+
+@pytest.mark.soak
+async def test_a_page_goes_on_after_its_token_function_has_hung(harness, db):
+    daemon = await harness.start()
+    await harness.check(await harness.declare(TOTALS, readers="any"))
+    async with listening(daemon, db, jwt_secret=SECRET) as http, chromium() as browser:
+        page = await opened(await browser.new_context(bypass_csp=True), http, [])
+        await page.evaluate("""async () => {
+          const options = { token: () => window.token, patience: 2000 };
+          seen.view = [];
+          const copy = (await import("/client.js")).follow(location.origin, "view", options);
+          copy.subscribe((each) => seen.view.push(each));
+        }""")
+        await until_live(page, ["view"])
+        await page.evaluate("() => { window.token = new Promise(() => {}); }")
+        await db.orders.insert_one({"customer": "a", "amount": 1})
+        await page.wait_for_function("() => /token function/.test(seen.view.at(-1).error?.message)")
+        assert not await page.evaluate("seen.view.at(-1).live")
+        await page.evaluate("(back) => (window.token = back)", token())
+        await until_live(page, ["view"])
+        assert await page.evaluate("seen.view.at(-1).list") == [{"_id": "a", "total": 1}]

@@ -7,6 +7,7 @@ import sys
 from contextlib import aclosing
 
 import pytest
+from bson import DBRef
 from bson.errors import InvalidBSON
 
 from materializer.records import TARGETS
@@ -40,6 +41,8 @@ async def test_a_reader_decodes_by_its_own_codec_options(db, odd):
     for page in (await storage.changes(), followed):
         values = {row.key: row.value for row in page.changed}
         assert values.keys() == odd.keys()
+        decoded = [type(values[name]["v"]) for name in ("undefined", "symbol", "pointer")]
+        assert decoded == [type(None), str, DBRef]
         assert values["not UTF-8"]["v"] == values["$not UTF-8"]["$v"] == "a\udcff"
 
 
@@ -55,6 +58,8 @@ async def test_http_and_the_command_line_show_bytes_that_are_no_text_as_escapes(
     for text in (printed, page, sent.removeprefix("data: ")):
         values = {row["key"]: row["value"] for row in json.loads(text)["changed"]}
         assert values.keys() == odd.keys()
+        decoded = [type(values[name]["v"]) for name in ("undefined", "symbol", "pointer")]
+        assert decoded == [type(None), str, DBRef]
         assert values["not UTF-8"]["v"] == values["$not UTF-8"]["$v"] == "a\\xff"
 
 

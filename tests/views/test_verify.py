@@ -106,3 +106,11 @@ async def test_a_random_pipeline_is_refused(harness, db):
     await harness.declare([{"$sample": {"size": 2}}])
     with pytest.raises(ViewError, match="another result each time"):
         await harness.views.verify("view")
+
+
+async def test_fields_that_one_index_has_may_come_in_its_order(harness, db):
+    await db.orders.insert_one({"_id": 1, "v": 1, "w": 2})
+    await at_rest(harness, {"view": [project(v=1, w=1)]})
+    assert await differs_after(harness, "view", moved_last("v"))
+    await db.orders.create_index(["w", "v", "_id"])
+    assert not await differs_after(harness, "view", moved_last("v"))

@@ -339,6 +339,7 @@ async def test_what_is_wrong_is_marked_counted_and_first_and_what_is_busy_is_nam
 
     async def as_if_busy(route):
         answer = await (await route.fetch()).json()
+        assert answer["views"][0]["load"] > 0
         answer["views"][0] |= {"load": 0.42}
         await route.fulfill(json=answer)
 
