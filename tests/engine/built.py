@@ -10,6 +10,8 @@ from materializer.records import BUILDS
 from storage.values.keys import canonical
 from tests.engine.kinds import tables
 
+_WRITTEN = {*"abtnvde", "org"}
+
 
 @asynccontextmanager
 async def built_by_the_server(db):
@@ -29,7 +31,7 @@ async def contents(db, name, view, movable=()):
     """The documents of each table of a view, without what is left open, as the place of `movable` fields."""
     found, left_open = {}, set()
     for collection in (await Views(db).explain(name)).collections:  # a field that is not read is not followed
-        left_open |= set("abtnvde") - set(collection.fields or "abtnvde")
+        left_open |= _WRITTEN - set(collection.fields or _WRITTEN)
     if "$lookup" in str(view["pipeline"]):  # it finds its documents in no set order, unless that order shows
         left_open |= {"place", "of"}
     for table in await tables(db, name):

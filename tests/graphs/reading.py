@@ -22,10 +22,10 @@ def label(copy):
     return "/".join(copy.view[field] for field in ("_id", "partition") if field in copy.view)
 
 
-async def caught_up(harness, copies):
+async def caught_up(harness, copies, patience=PATIENCE):
     """Wait for the views, and have each reader read to the end. Unlike `check`, this suits tenants too."""
     names = {copy.view["_id"] for copy in copies}
-    await asyncio.gather(*(harness.views.wait(name, timeout=PATIENCE) for name in names))
+    await asyncio.gather(*(harness.views.wait(name, timeout=patience) for name in names))
     for copy in copies:
         await copy.pull()
 

@@ -58,6 +58,7 @@ class GraphTrial:
         self._copies, self._commits, self._told, self._snapshots = [], [], [], []
         self._expected = {}
         self.counts = Counter()
+        self.patience = PATIENCE
 
     @contextmanager
     def described(self):
@@ -100,7 +101,7 @@ class GraphTrial:
         With `has_large_changes`, plain queries may see a change in part, so snapshots are not compared.
         """
         await self._write()  # a collection that was sharded after the first cannot be read at its time
-        await caught_up(self._harness, self._copies)
+        await caught_up(self._harness, self._copies, self.patience)
         readers = [self._read(copy) for copy in self._copies]
         members = [copy for copy in self._copies if "together" in copy.view]
         for group in map_reduce(members, lambda copy: copy.view["together"]).values():
@@ -141,9 +142,9 @@ class GraphTrial:
         async def has_moved_on():
             return len({told.as_of for told in self._told if told.as_of > began}) >= _TIMES_IN_A_PHASE
 
-        await eventually(has_moved_on)
+        await eventually(has_moved_on, self.patience)
         views = self._harness.views
-        await asyncio.gather(*(views.wait(view["_id"], timeout=PATIENCE) for view in self._editions[-1]))
+        await asyncio.gather(*(views.wait(view["_id"], timeout=self.patience) for view in self._editions[-1]))
 
     async def _read(self, copy):
         async for page in copy.storage.follow():
@@ -201,7 +202,7 @@ class GraphTrial:
         return True
 
     async def _compare_at_rest(self):
-        await caught_up(self._harness, self._copies)
+        await caught_up(self._harness, self._copies, self.patience)
         for copy in self._copies:
             assert copy.as_of, f"{label(copy)} has no as_of at rest"
             last = self._commits[-1], len(self._editions) - 1
