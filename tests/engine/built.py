@@ -6,6 +6,7 @@ from contextlib import asynccontextmanager
 import bson
 
 from materializer import Views
+from materializer.pipeline.stages import all_stages
 from materializer.records import BUILDS
 from storage.values.keys import canonical
 from tests.engine.kinds import tables
@@ -34,6 +35,11 @@ async def contents(db, name, view, movable=()):
         left_open |= _WRITTEN - set(collection.fields or _WRITTEN)
     if "$lookup" in str(view["pipeline"]):  # it finds its documents in no set order, unless that order shows
         left_open |= {"place", "of"}
+    # A table has only some fields, so the server may not read the old value of one that a stage sets.
+    movable = {
+        *movable,
+        *(field for stage in all_stages(view["pipeline"]) for field in stage.get("$set", ())),
+    }
     for table in await tables(db, name):
         documents = await db[table].find({"_id": {"$ne": "table"}}).to_list()
         if table.rpartition(".")[2].startswith("probes"):  # a search finds its documents in no set order
@@ -51,7 +57,7 @@ def difference_of(stepped, built):
     for table in sorted(stepped):
         if stepped[table] != built[table]:
             sides = [
-                list(map(bson.decode, one[table] - other[table]))
+                sorted(map(bson.decode, one[table] - other[table]), key=str)[:2]
                 for one, other in ((stepped, built), (built, stepped))
             ]
             return f"in {table}, only steps made {sides[0]}, and only the build {sides[1]}"
