@@ -149,7 +149,8 @@ async def test_a_thousand_idle_views_send_no_more_commands_than_one(harness, db,
     daemon, sent = await harness.start(), []
 
     async def count(call):
-        if is_of_a_step(call) or call.command[call.name] == STATUS:
+        is_of_the_survey = call.name in ("buildInfo", "getParameter")  # it comes by the clock
+        if (is_of_a_step(call) and not is_of_the_survey) or call.command[call.name] == STATUS:
             sent[-1][f"{call.name} {call.command[call.name]}"] += 1
 
     for tenants in (range(1), range(1, 1000)):
