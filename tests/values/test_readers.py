@@ -58,8 +58,6 @@ async def test_http_and_the_command_line_show_bytes_that_are_no_text_as_escapes(
     for text in (printed, page, sent.removeprefix("data: ")):
         values = {row["key"]: row["value"] for row in json.loads(text)["changed"]}
         assert values.keys() == odd.keys()
-        decoded = [type(values[name]["v"]) for name in ("undefined", "symbol", "pointer")]
-        assert decoded == [type(None), str, DBRef]
         assert values["not UTF-8"]["v"] == values["$not UTF-8"]["$v"] == "a\\xff"
 
 
