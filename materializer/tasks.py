@@ -27,7 +27,7 @@ async def together(first: Awaitable[A], second: Awaitable[B]) -> tuple[A, B]:
 
 
 async def in_turn(first: Awaitable[A], second: Coroutine[Any, Any, B]) -> tuple[A, B]:
-    """As `together`, with no task, for a second whose work is already on its way."""
+    """Await one and then the other. It spares `together`'s task if the second's work is on its way."""
     with closing(second):
         return await first, await second
 

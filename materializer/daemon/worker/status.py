@@ -28,7 +28,7 @@ _STEPS_UNTOLD, _SECONDS_UNTOLD, _SHARE_UNTOLD = 100, 2.0, 0.1
 
 
 class Summary(NamedTuple):
-    """As much of a status as tells whether it is worth writing."""
+    """The part of a status that tells whether the whole is worth writing."""
 
     lasting: Document
     """The fields that an ordinary step leaves as they are."""
