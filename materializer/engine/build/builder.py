@@ -109,7 +109,7 @@ class Builder:
         # The clock stays where the view stands, however long the node takes.
         tables = replace(self._context.tables, elsewhere=self._partials.names)
         inputs = InputRows(self._context.inputs.times)  # what is not yet committed is caught up with later
-        self._reader = replace(self._context, as_of=state.noted, tables=tables, inputs=inputs)
+        self._reader = self._context.but(as_of=state.noted, tables=tables, inputs=inputs)
         if state.phase is Phase.ADOPTING:
             rows = await self._adopt()
         elif self._plan.reads_the_past and self._fill.node > 0 and self._limits.is_cut_old:
@@ -160,7 +160,7 @@ class Builder:
         # Waiting for a cut also keeps the build from outrunning the change stream that all views share.
         cut = await self._request.fresh_cut()
         snapshot = cut if any(each.watches for each in node.operators) else None
-        span = await self._next_range(replace(self._reader, as_of=snapshot or self._reader.as_of), size)
+        span = await self._next_range(self._reader.but(as_of=snapshot or self._reader.as_of), size)
         queries = node.head.queries(span, self._context.pending)
         outputs = [
             (table.name, entry_stages(self._plan, edge)) for edge in node.edges if (table := edge.inlet.table)

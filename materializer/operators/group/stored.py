@@ -34,7 +34,7 @@ class Adding:
 
     @cached_property
     def sums_in_row(self) -> list[bytes] | None:
-        """For each term, a field of the row that has its sum. None if some term has only an average."""
+        """The row's fields that have the sums, one for each term. None if a term has only an average."""
         fields = {each.slot: each.field.encode() for each in self.accumulators if type(each) is Total}
         return [fields[slot] for slot in range(self.terms)] if len(fields) == self.terms else None
 
