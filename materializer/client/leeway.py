@@ -13,6 +13,7 @@ from materializer.pipeline.analysis.fields import fields_needed
 from materializer.pipeline.analysis.openness import (
     Fields,
     any_encoding_fields,
+    converted_fields,
     movable_fields,
     rounded_fields,
 )
@@ -24,7 +25,8 @@ from storage.values import raw
 from storage.values.raw import Encoded, Tagged
 
 _TOLERANCE = 1e-9
-_DIGITS_OF_A_DOUBLE = 15
+_DIGITS_OF_A_DOUBLE, _DIGITS_OF_A_DECIMAL = 15, 34
+"""A decimal has so many digits if it was converted from a double, and if a sum had to round it."""
 _COMMAND_BYTES = 12_000_000
 
 
@@ -33,6 +35,7 @@ class Leeway:
     """How two rows of one pipeline may differ and both be right."""
 
     rounded: Fields
+    converted: Fields
     reencoded: Fields
     movable: Set[str]
     movable_inside: Set[str]
@@ -44,7 +47,8 @@ class Leeway:
         needed = fields_needed(pipeline) or frozenset()
         if any(needed <= {top_of(name) for name, _ in index} for index in source.indexes):
             top |= needed
-        return cls(rounded_fields(pipeline), any_encoding_fields(pipeline), top - {"_id"}, inside)
+        rounded, converted = rounded_fields(pipeline), converted_fields(pipeline)
+        return cls(rounded, converted, any_encoding_fields(pipeline), top - {"_id"}, inside)
 
     async def comparable(
         self, db: Database, rows: Sequence[Encoded], collation: Mapping[str, Any] | None
@@ -64,10 +68,19 @@ class Leeway:
     def allows(self, one: Encoded, other: Encoded) -> bool:
         """Whether two rows that `comparable` gave count as equal."""
         pairs = _paired(one, other)
-        return pairs is not None and all(
-            _are_alike(a, b, rounded=_has(self.rounded, name), reencoded=_has(self.reencoded, name))
-            for name, a, b in pairs
-        )
+        return pairs is not None and all(self._are_alike(name, a, b) for name, a, b in pairs)
+
+    def _are_alike(self, field: bytes, one: Tagged, other: Tagged) -> bool:
+        """Compare two values that are in this top-level field, at any depth."""
+        if one == other or (_has(self.reencoded, field) and raw.key_of(one) == raw.key_of(other)):
+            return True
+        if raw.kind_of(one) != raw.kind_of(other):
+            return False
+        if raw.kind_of(one) in (raw.DOCUMENT, raw.ARRAY):
+            pairs = _paired(raw.inner(one), raw.inner(other))
+            return pairs is not None and all(self._are_alike(field, a, b) for _, a, b in pairs)
+        digits = _DIGITS_OF_A_DOUBLE if _has(self.converted, field) else _DIGITS_OF_A_DECIMAL
+        return _has(self.rounded, field) and _is_rounding(raw.decoded(one), raw.decoded(other), digits)
 
     def _in_order(self, document: Encoded, movable: Set[str]) -> list[tuple[bytes, Tagged]]:
         fields = [(name, self._value_in_order(value)) for name, value in raw.elements(document)]
@@ -102,19 +115,6 @@ async def _one_encoding(
     return same
 
 
-def _are_alike(one: Tagged, other: Tagged, *, rounded: bool, reencoded: bool) -> bool:
-    if one == other or (reencoded and raw.key_of(one) == raw.key_of(other)):
-        return True
-    if raw.kind_of(one) != raw.kind_of(other):
-        return False
-    if raw.kind_of(one) in (raw.DOCUMENT, raw.ARRAY):
-        pairs = _paired(raw.inner(one), raw.inner(other))
-        return pairs is not None and all(
-            _are_alike(a, b, rounded=rounded, reencoded=reencoded) for _, a, b in pairs
-        )
-    return rounded and _is_rounding(raw.decoded(one), raw.decoded(other))
-
-
 def _paired(one: Encoded, other: Encoded) -> list[tuple[bytes, Tagged, Tagged]] | None:
     """Each name with its two values, or None unless the documents have the same names in the same order."""
     ones, others = raw.elements(one), raw.elements(other)
@@ -123,13 +123,13 @@ def _paired(one: Encoded, other: Encoded) -> list[tuple[bytes, Tagged, Tagged]] 
     return [(name, a, b) for (name, a), (_, b) in zip(ones, others, strict=True)]
 
 
-def _is_rounding(one: Any, other: Any) -> bool:
+def _is_rounding(one: Any, other: Any, digits: int) -> bool:
+    """A decimal with fewer `digits` is exact."""
     if isinstance(one, float):
         return math.isclose(one, other, rel_tol=_TOLERANCE) or (math.isnan(one) and math.isnan(other))
     if not isinstance(one, Decimal128):
         return False
     a, b = one.to_decimal(), other.to_decimal()
-    # Only a decimal that a double went into is inexact, and a double leaves it this many digits.
-    if max(len(a.as_tuple().digits), len(b.as_tuple().digits)) < _DIGITS_OF_A_DOUBLE:
+    if max(len(a.as_tuple().digits), len(b.as_tuple().digits)) < digits:
         return False
     return bool(a.is_finite() and b.is_finite() and abs(a - b) <= Decimal(_TOLERANCE) * max(abs(a), abs(b)))

@@ -25,7 +25,7 @@ from storage.values.form import DEFAULT_PARTITION_FIELD, Form
 
 _BOOKKEEPING = {b"_key", b"_seq", b"_ord", b"_kid", b"_kpf", b"_json"}
 _TOLERANCE = 1e-9
-_DIGITS_OF_A_DOUBLE = 15
+_DIGITS_OF_A_DECIMAL = 34
 
 
 async def aggregate(db, view, at=None):
@@ -323,8 +323,8 @@ def _same_value(one, other, spellings):
 
 
 def _is_rounded(value):
-    """A decimal has this many digits when a double went into it, or a division."""
-    return isinstance(value, Decimal128) and len(value.to_decimal().as_tuple().digits) >= _DIGITS_OF_A_DOUBLE
+    """A decimal fills all its digits when it has been rounded, as when a double went into it."""
+    return isinstance(value, Decimal128) and len(value.to_decimal().as_tuple().digits) == _DIGITS_OF_A_DECIMAL
 
 
 def _decoded(value):

@@ -1,7 +1,9 @@
 """`verify` passes on what the guarantees allow, and on nothing else, by the pipeline as it was written."""
 
+from decimal import Decimal
+
 import pytest
-from bson import Int64
+from bson import Decimal128, Int64
 
 from materializer import ViewError
 from materializer.plan import rewrites
@@ -68,6 +70,37 @@ async def test_rounding_and_spelling_are_open_only_in_the_fields_where_values_me
         if not await differs_after(harness, "view", setting(field, value))
     ]
     assert allowed == [("sum", 5.000000000001), ("most", 5)]
+
+
+async def test_a_long_decimal_is_exact_unless_it_was_rounded_or_may_have_been_a_double(harness, db):
+    amounts = [Decimal128("1234567890123456.78"), Decimal128("0.01")]
+    await db.orders.insert_many(
+        {"v": v, "n": 1, "d": 0.1, "mixed": v if n else 0.1} for n, v in enumerate(amounts)
+    )
+    sums = {"exact": "$v", "lines": "$line", "mixed": "$mixed", "doubles": "$d"}
+    computed = {
+        "cents": {"$round": ["$exact", 2]},
+        "converted": {"$toDecimal": "$doubles"},
+        "by_constant": {"$multiply": ["$doubles", Decimal128("3")]},
+        "by_field": {"$multiply": ["$doubles", "$exact"]},
+    }
+    pipeline = [
+        {"$set": {"line": {"$multiply": ["$v", "$n"]}}},
+        group(None, **{name: {"$sum": term} for name, term in sums.items()}),
+        {"$set": computed},
+    ]
+    await at_rest(harness, {"view": pipeline})
+    row = await db.view.find_one()
+
+    def off_by_its_last_digit(field):
+        sign, digits, exponent = row[field].to_decimal().as_tuple()
+        return setting(field, Decimal128(Decimal((sign, (*digits[:-1], digits[-1] ^ 1), exponent))))
+
+    decimals = [field for field, value in row.items() if isinstance(value, Decimal128)]
+    exact = [
+        field for field in decimals if await differs_after(harness, "view", off_by_its_last_digit(field))
+    ]
+    assert (len(decimals), exact) == (7, ["exact", "lines", "cents"])
 
 
 @pytest.mark.parametrize("fields", [{}, {"partition_by": "org"}], ids=str)

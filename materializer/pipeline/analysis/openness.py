@@ -4,7 +4,10 @@ These are the limits of "equal" in docs/explanation/guarantees.md.
 """
 
 from collections.abc import Callable, Iterator
+from itertools import dropwhile
 from typing import Any, TypeAlias
+
+from bson import Decimal128
 
 from materializer.pipeline.analysis.fields import fields_needed
 from materializer.pipeline.effects import (
@@ -17,7 +20,17 @@ from materializer.pipeline.effects import (
 )
 from materializer.pipeline.expressions import WHOLE, expressions, is_object, operators, references
 from materializer.pipeline.kinds import UNKNOWN
-from materializer.pipeline.stages import Path, Pipeline, Stage, kind_of, name_of, parts, path_of, subpipelines
+from materializer.pipeline.stages import (
+    Path,
+    Pipeline,
+    Stage,
+    all_stages,
+    kind_of,
+    name_of,
+    parts,
+    path_of,
+    subpipelines,
+)
 
 Fields: TypeAlias = frozenset[str] | None
 """Top-level fields, or None for all."""
@@ -27,6 +40,8 @@ _ADDING = frozenset(
     "$sum $avg $stdDevPop $stdDevSamp $covariancePop $covarianceSamp $median $percentile $integral".split()
 )
 _CHOOSING = frozenset("$min $max $minN $maxN $addToSet $median $percentile".split())
+_CONVERTING = frozenset({"$toDecimal", "$convert", "$map", "$reduce"})
+"""The last two can bring together the elements of one field."""
 _SET_OPERATORS = frozenset({"$setUnion", "$setIntersection", "$setDifference"})
 _ANY_OF_THEM: Any = {"$min": None}
 """What `$densify` gives the fields that it copies from the documents of a partition."""
@@ -40,6 +55,21 @@ def rounded_fields(pipeline: Pipeline) -> Fields:
     frozenset({'total'})
     """
     return _reached(pipeline, _adds_up, _NO_FIELDS)
+
+
+def converted_fields(pipeline: Pipeline) -> Fields:
+    """The fields that may come from an expression which turns a sum of doubles into a decimal.
+
+    >>> both = {"net": {"$multiply": ["$total", "$_id"]}, "half": {"$divide": ["$total", 2]}}
+    >>> converted_fields([{"$group": {"_id": "$rate", "total": {"$sum": "$v"}}}, {"$set": both}])
+    frozenset({'net'})
+    """
+
+    def is_no_sum(stage: Stage) -> bool:
+        return not any(_adds_up(stage, *field) for field in fields_set(stage).items())
+
+    later = set(map(id, list(dropwhile(is_no_sum, all_stages(pipeline)))[1:]))
+    return _reached(pipeline, lambda stage, _, value: id(stage) in later and _converts(value), _NO_FIELDS)
 
 
 def any_encoding_fields(pipeline: Pipeline) -> Fields:
@@ -91,6 +121,16 @@ def _names_in(value: Any) -> Iterator[str]:
 
 def _adds_up(stage: Stage, field: str, value: Any) -> bool:
     return kind_of(stage).merges and isinstance(value, dict) and bool(value.keys() & _ADDING)
+
+
+def _converts(expression: Any) -> bool:
+    """Whether a number may meet a decimal in it, be that a constant or another field, or is converted."""
+    if isinstance(expression, list):
+        return any(map(_converts, expression))
+    if not isinstance(expression, dict):
+        return isinstance(expression, Decimal128)
+    mixes = not is_object(expression) and len(references(expression)) > 1
+    return mixes or bool(expression.keys() & _CONVERTING) or _converts(list(expression.values()))
 
 
 def _chooses(stage: Stage, field: str, value: Any) -> bool:
