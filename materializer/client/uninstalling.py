@@ -20,14 +20,10 @@ from materializer.views.definition import name_of_id
 from storage.log import COLLECTIONS, CONSUMERS, LOGS, collection_uuid, list_indexes, tombstones_of
 from storage.server.driver import Database, Document, bookkeeping, find, list_collections
 from storage.server.indexes import drop_index
-from storage.values.form import GENERATION, NO_ID
+from storage.values.form import GENERATION, NO_ID, WRITTEN_AS_A_ROW
 
 _OWN_PREFIX = "materializer."
 _NUMBERS = ("_key", "_seq", "_ord", GENERATION)
-_OF_A_ROW: Document = {
-    "_key": {"$exists": True},
-    "$or": [{"_seq": {"$exists": True}}, {GENERATION: {"$exists": True}}],
-}
 
 
 @dataclass(frozen=True)
@@ -120,7 +116,9 @@ async def _forget_logs(db: Database, target: str) -> None:
 
 async def _has_been_a_target(db: Database, target: str) -> bool:
     """False if the collection was dropped, and the application has since made its own of that name."""
-    return await _is_known(db, target) or bool(await bookkeeping(db, target).find_one(_OF_A_ROW, {"_id": 1}))
+    return await _is_known(db, target) or bool(
+        await bookkeeping(db, target).find_one(WRITTEN_AS_A_ROW, {"_id": 1})
+    )
 
 
 async def _is_known(db: Database, target: str) -> bool:
@@ -135,24 +133,24 @@ async def _is_known(db: Database, target: str) -> bool:
 
 async def _purge(db: Database, target: str, *, was_made_by_a_view: bool) -> None:
     rows = bookkeeping(db, target)
-    if was_made_by_a_view and await rows.find_one({"$nor": [_OF_A_ROW]}, {"_id": 1}) is None:
+    if was_made_by_a_view and await rows.find_one({"$nor": [WRITTEN_AS_A_ROW]}, {"_id": 1}) is None:
         await rows.drop()
         return
     if not await _is_sharded(db, target):
         await _drop_own_indexes(db, target)
-    await rows.delete_many(_OF_A_ROW)
+    await rows.delete_many(WRITTEN_AS_A_ROW)
 
 
 async def _keep_rows(db: Database, target: str, records: Sequence[Document]) -> None:
     """`_kid`, `_kpf` and `_json` stay wherever they hold a value of the row itself."""
     rows, is_sharded = bookkeeping(db, target), await _is_sharded(db, target)
     if current := [rows_filter(record) for record in records if record["form"] == "generations"]:
-        await rows.delete_many({**_OF_A_ROW, GENERATION: {"$exists": True}, "$nor": current})
+        await rows.delete_many({**WRITTEN_AS_A_ROW, GENERATION: {"$exists": True}, "$nor": current})
     if not is_sharded:
         await _drop_own_indexes(db, target)
     await rows.update_many({"_kid": NO_ID}, {"$unset": {"_kid": ""}})
     unwanted = [name for name in _NUMBERS if not (is_sharded and name == "_key")]
-    await rows.update_many(_OF_A_ROW, {"$unset": dict.fromkeys(unwanted, "")})
+    await rows.update_many(WRITTEN_AS_A_ROW, {"$unset": dict.fromkeys(unwanted, "")})
 
 
 async def _is_sharded(db: Database, target: str) -> bool:

@@ -17,7 +17,7 @@ from materializer.views.definition import Definition, Freeze
 from storage.log import LOGS, Log, list_indexes
 from storage.server.driver import Database, Document, list_collections
 from storage.server.faults import is_refusal, message_of
-from storage.values.form import GENERATION
+from storage.values.form import GENERATION, WRITTEN_AS_A_ROW
 
 _FIELDS_NAMED = 10
 
@@ -42,7 +42,7 @@ async def refuse_unfit_target(
 
 async def refuse_strangers(db: Database, view: Definition, plan: Plan, placement: Placement) -> None:
     """Refuse to rebuild over documents that were inserted by someone else, and are not just stray rows."""
-    others = {**placement.form.scope, "_key": {"$exists": False}, GENERATION: {"$exists": False}}
+    others = {**placement.form.scope, "$nor": [WRITTEN_AS_A_ROW]}
     if await Snapshot(db, None).read(
         view.target, [{"$match": others}, {"$limit": 1}, {"$project": {"_id": 1}}]
     ):
@@ -84,7 +84,7 @@ async def _refuse_occupied(
 ) -> None:
     form, others = placement.form, placement.form.scope
     if await _was_left_by_a_view(db, view, placement, record):
-        others = {**others, "_key": {"$exists": False}}
+        others = {**others, "$nor": [WRITTEN_AS_A_ROW]}
     elif form.scope and not await db[TARGETS].find_one({"target": view.target}):
         others = {form.partition_field: {"$in": [form.partition, None]}}
     if await db[view.target].find_one(others, {"_id": 1}) is None:

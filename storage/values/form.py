@@ -27,6 +27,12 @@ PASSED_THROUGH = BOOKKEEPING - {GENERATION}
 NUMBERED = {"_ord": {"$exists": True}}
 """The rows in the unique index on `_key`. A query must repeat this to use that index."""
 
+WRITTEN_AS_A_ROW = {
+    "_key": {"$exists": True},
+    "$or": [{"_seq": {"$exists": True}, **NUMBERED}, {GENERATION: {"$exists": True}}],
+}
+"""The documents with all the bookkeeping of either form. An application may use one of its names too."""
+
 NO_ID = {"_none": True}
 """The `_kid` of a row that has no `_id`."""
 _TAGGED_NO_ID = raw.tagged(NO_ID)

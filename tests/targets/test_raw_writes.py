@@ -202,16 +202,29 @@ async def test_resetting_makes_readers_start_over_once(harness, db):
     assert copy.resets == 2
 
 
-async def test_an_application_s_own_document_stops_the_view_and_is_not_deleted(harness, db):
+@pytest.mark.parametrize(
+    "own", [{"_key": "mine"}, {}, {"_gen": 3}, {"_key": "mine", "_seq": 1}, {"_seq": 1, "_ord": 1}], ids=str
+)
+@pytest.mark.parametrize("form", ["versioned", "generations"])
+@pytest.mark.first_case
+async def test_an_application_s_own_document_stops_the_view_and_is_not_deleted(harness, db, form, own):
     await db.comments.insert_one({"post": 1})
     await harness.start()
-    counts = [{"$group": {"_id": "$post", "commentCount": {"$sum": 1}}}]
-    await harness.views.declare(
-        {"_id": "view", "source": "comments", "pipeline": [*counts, {"$merge": "posts"}]}
-    )
+    counts = [{"$group": {"_id": "$post", "commentCount": {"$sum": 1}}}, {"$merge": "posts"}]
+    await harness.views.declare({"_id": "view", "source": "comments", "pipeline": counts, "form": form})
     await harness.views.wait("view", timeout=30)
-    await db.posts.insert_one(post := {"_id": 2, "title": "Mine"})
+    await db.posts.insert_one(post := {"_id": 2, "title": "Mine", **own})
     status = await harness.until_state("view", "errored")
     assert status.error_code == "target_occupied" and "'title'" in status.error
     assert await db.posts.find_one_and_delete({"_id": 2}) == post
     await harness.until_state("view", "ok")
+
+
+async def test_such_a_document_is_no_row_that_an_earlier_view_left(harness, db):
+    await harness.start()
+    await declare(harness)
+    await harness.views.remove("view")
+    await db.view.insert_one(mine := {"_id": 2, "_key": "mine", "total": 5})
+    await harness.declare(TOTALS)
+    assert (await harness.until_state("view", "errored")).error_code == "target_occupied"
+    assert await db.view.find_one({"_id": 2}) == mine
