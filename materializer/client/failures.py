@@ -68,7 +68,7 @@ def _late(name: str, span: Document) -> Iterator[Failure]:
     if 1000 * time.time() > span["safe_until"]:
         advice = f"Other documents of theirs may have expired, so `{command}` will refuse."
     for collection, id_ in span["some"]:
-        cause = f"It came after the rows of {dates} had frozen. {advice}"
+        cause = f"It was written after the rows of {dates} had frozen. {advice}"
         yield Failure("late", collection, raw.loosely(id_)["k"], cause, partition)
     if rest := span["count"] - len(span["some"]):
         more = f"{rest:,} {'more ' * bool(span['some'])}{'writes' if rest > 1 else 'write'}"

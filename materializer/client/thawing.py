@@ -3,7 +3,7 @@
 import math
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import date
 from typing import Any
 
@@ -45,8 +45,8 @@ class ThawPreview:
             raise ViewError(
                 f"Documents under frozen rows of {self.name!r} may be gone, so a thaw could lose those rows "
                 f"or shrink them. The earliest safe date is {self.safe_from}.",
-                f"Nothing was requested. Thaw with `--from {shlex.quote(self.safe_from)}`, or add "
-                "`--lose-history` if you can do without the older rows.",
+                f"Nothing was requested. Thaw a range that starts at `--from {shlex.quote(self.safe_from)}` "
+                "or later, or add `--lose-history` if the older rows may shrink or go.",
                 code="refused",
             )
 
@@ -85,10 +85,17 @@ async def preview_thaw(
         found, now = await snapshot_of(db, TARGETS, {"_id": log_id(view.target, view.partition)})
     if not found or not (view.freeze or floors_under(found[0], None, now)):
         return ThawPreview(view.name)
-    thawing = _Thawing(thaw, plan, facts, now)
     partition = partition_in(thaw.prefix) if thaw.prefix else None
-    try:
+
+    async def preview_of(rows: Thaw) -> ThawPreview:
+        thawing = _Thawing(rows, plan, facts, now)
         return thawing.preview(await compare_now(db, view, plan, found[0], now, partition, thawing))
+
+    try:
+        preview = await preview_of(thaw)
+        if preview.safe_from and thaw.end < math.inf:  # a date is safe only if all later ones are
+            return replace(preview, safe_from=(await preview_of(thaw._replace(end=math.inf))).safe_from)
+        return preview
     except OperationFailure as error:
         if fault_of(error) is not Fault.OF_THE_VIEW:
             raise

@@ -64,6 +64,18 @@ async def test_a_thaw_over_expired_days_is_counted_and_refused(harness, cli):
     assert await db[REQUESTS].find_one() is None
 
 
+@pytest.mark.parametrize("end", [20, 6])
+async def test_the_safe_date_is_safe_also_beyond_the_end_of_the_refused_range(harness, end):
+    await build(harness, None)
+    await harness.db.events.insert_one({"at": noon(4), "v": 1})
+    await harness.views.refresh("daily", thaw=True)
+    await harness.db.events.delete_many({"at": {"$in": [noon(20), noon(5)]}})
+    with pytest.raises(ViewError, match=f"earliest safe date is {day(4)}"):
+        await harness.views.refresh("daily", thaw=True, end=day(end))
+    await harness.views.refresh("daily", thaw=True, start=day(4))
+    assert await totals(harness) == [2, 2, 2, 1]
+
+
 @pytest.mark.parametrize(
     ("life", "gone", "safe"),
     [
