@@ -98,13 +98,16 @@ async def changes_of(
     return changes + [Change(name, "keep", [why]) for name, why in leftovers.spared.items()]
 
 
-async def count_rows(views: Views, changes: Sequence[Change]) -> None:
+async def count_rows(views: Views, db: Database, changes: Sequence[Change]) -> None:
     """Run the pipelines of views that the files have, compare with the stored rows, and estimate sizes."""
     edited = (change.file.definition for change in changes if change.file and change.action != "keep")
     changing = {view.target for view in valid_views(edited)}
     for change in changes:
         if change.file and change.explanation:
-            change.estimate = await _estimate(views, change.file)
+            change.estimate = await _estimate(views, db, change)
+            if change.estimate is None:
+                change.input_notes.append("The rows cannot be counted until a daemon has found what to skip.")
+                continue
             change.rows = change.estimate.changes
             if change.rows.skipped:
                 change.input_notes.append(
@@ -116,17 +119,33 @@ async def count_rows(views: Views, changes: Sequence[Change]) -> None:
             ]
 
 
-async def _estimate(views: Views, file: ViewFile) -> Estimate:
+async def _estimate(views: Views, db: Database, change: Change) -> Estimate | None:
+    """None if the view is going to skip what fails, and no count is needed to tell that it loses no row."""
+    assert change.file is not None
     try:
-        return await views.estimate(file.definition)
+        return await views.estimate(change.file.definition)
     except OperationFailure as error:
         if fault_of(error) is not Fault.OF_THE_VIEW:
             raise
-        raise ViewError(
-            f"{file.where}: The rows cannot be counted, as the pipeline fails: {message_of(error)}.",
-            "Correct the pipeline or the document.",
-            code="pipeline_failed",
-        ) from None
+        cause = (
+            f"{change.file.where}: The rows cannot be counted, as the pipeline fails: {message_of(error)}."
+        )
+    view, advice = Definition.parse(change.file.definition), "Correct the pipeline or the document."
+    if view.on_error == "skip":
+        is_empty = view.into is None and await db[view.target].find_one({}, {"_id": 1}) is None
+        if is_empty or _only_begins_to_skip(change):
+            return None
+        if change.old and change.old.get("on_error") != "skip":
+            advice += " Or first apply `on_error: skip` alone, and then the rest of the edit."
+    raise ViewError(cause, advice, code="pipeline_failed")
+
+
+def _only_begins_to_skip(change: Change) -> bool:
+    old, new = (
+        {name: value for name, value in (each or {}).items() if name not in ("on_error", "max_skipped")}
+        for each in (change.old, change.new)
+    )
+    return is_same(old, new)
 
 
 async def _removals(

@@ -112,7 +112,7 @@ def apply(
         edits = [change for change in changes if change.action in ("create", "update")]
         refuse(await new_refusals(db, changes, declared, views.partition_field))
         if dry_run or max_remove:
-            await count_rows(views, changes if dry_run else edits)
+            await count_rows(views, db, changes if dry_run else edits)
         reader = await build_member(
             db, load_settings(config, uri=uri, database=database).build_read_preference
         )

@@ -19,7 +19,7 @@ def show_changes(changes: Sequence[Change], *, json: bool, dry_run: bool) -> Non
         return
     counts = _COUNTS if dry_run else ()
     rows = [
-        (each["name"], each["action"], each["strategy"] or "-", *(f"{each['rows'][n]:,}" for n in counts))
+        (each["name"], each["action"], each["strategy"] or "-", *(_cell(each["rows"][n]) for n in counts))
         for each in reports
     ]
     show_table(("VIEW", "ACTION", "STRATEGY", *map(str.upper, counts)), rows)
@@ -31,6 +31,10 @@ def show_changes(changes: Sequence[Change], *, json: bool, dry_run: bool) -> Non
         for line in (line for each in reports for line in each["diff"]):
             say(styled(line, _DIFF_STYLES.get(line[0], "")))
         say("This was a dry run: nothing was written.")
+
+
+def _cell(count: int | None) -> str:
+    return "-" if count is None else f"{count:,}"
 
 
 def _show_estimates(reports: Sequence[Document]) -> None:
@@ -53,7 +57,8 @@ def _report(change: Change, dry_run: bool) -> Document:
         "missing_indexes": [index.command for index in explanation.indexes] if explanation else [],
     }
     if dry_run:
-        numbers = (0, 0, 0) if rows is None else (rows.missing, rows.changed, rows.extra)
+        uncounted = [None if change.file else 0] * len(_COUNTS)
+        numbers = uncounted if rows is None else (rows.missing, rows.changed, rows.extra)
         report |= {"rows": dict(zip(_COUNTS, numbers, strict=True)), "diff": change.diff}
         report["frozen"], estimate = _frozen(change), change.estimate
         report["estimates"] = estimate and {

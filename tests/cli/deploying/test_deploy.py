@@ -122,6 +122,23 @@ async def test_a_pipeline_that_fails_on_the_data_is_not_taken_for_harmless(cli, 
     assert await declared(db) == []
 
 
+async def test_a_guarded_apply_can_make_a_stopped_view_skip_but_not_edit_it_too(cli, harness, db, folder):
+    await db.orders.insert_many({"n": n} for n in "12")
+    numbers, guard = [{"$set": {"n": {"$toInt": "$n"}}}], ["--max-remove", "0", "--wait"]
+    await harness.start()
+    assert (await cli("apply", folder(view("v", pipeline=numbers)), *guard)).status == 0
+    await db.orders.insert_one({"n": "bad"})
+    await harness.until_state("v", "errored")
+    narrowed = view("v", pipeline=[*numbers, {"$match": {"n": 1}}], on_error="skip")
+    assert "first apply `on_error: skip` alone" in (await cli("apply", folder(narrowed), *guard)).err
+    path = folder(*(view(name, pipeline=numbers, on_error="skip") for name in ("v", "new")))
+    result = await cli("apply", path, "--dry-run")
+    assert result.status == 0 and result.out.count("until a daemon has found what to skip") == 2
+    assert [line.split()[-3:] for line in result.lines[1:3]] == 2 * [["-", "-", "-"]]
+    assert (await cli("apply", path, *guard)).status == 0
+    assert "This would remove 1 of the 2 rows" in (await cli("apply", folder(narrowed), *guard)).err
+
+
 async def test_what_a_view_already_goes_on_without_is_left_out_of_the_counts(cli, harness, db, folder):
     await db.orders.insert_many({"org": org, "n": n} for org, n in [(1, "1"), (2, "2"), (2, "bad")])
 
