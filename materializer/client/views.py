@@ -25,13 +25,14 @@ from materializer.client.member import on_build_member
 from materializer.client.missing import refuse_emptying
 from materializer.client.overlay import InputUnsettled
 from materializer.client.owned_fields import Wanted, refusals_among, refuse_unfit_collection, verify_fields
+from materializer.client.patience import Patience
 from materializer.client.preview import compare_now
 from materializer.client.reports import Report, read_report, read_reports, statuses_of, unknown
 from materializer.client.snapshots import documents_at, snapshot_of
 from materializer.client.thawing import ThawPreview, preview_thaw, request_for, thaw_of
 from materializer.client.verify import Verification
 from materializer.client.view_storage import check_partition, read_record, rows_filter
-from materializer.client.waiting import Outcome, Patience, Until, Waiter
+from materializer.client.waiting import Outcome, Until, Waiter
 from materializer.plan import Facts, Plan, PlanFallbacks, Setting, make_plan
 from materializer.read_preference import read_preference_of
 from materializer.records import LEASES, TARGETS, VIEWS
