@@ -16,8 +16,8 @@ from tests.support.processes import daemon_processes
 
 FIRST = int(os.environ.get("MATERIALIZER_SOAK_SEED", "0"))
 TINY = {"max_transaction_rows": 3}
-ON_SHARDS = 180
-"""Seconds of patience. Each part of a build waits for a cut, which on shards takes up to a second."""
+ON_MANY_SERVERS = 180
+"""Seconds of patience. Each small part of a build waits for shards or a secondary, for up to a second."""
 
 
 def seeds(start, count, quick=None):
@@ -98,7 +98,7 @@ class TestOnTwoShards:
     @seeds(400, 6)
     @pytest.mark.timeout(600)
     async def test_under_transactions_across_shards_a_migration_and_edits(self, harness, db, trial, seed):
-        admin, trial.patience = db.client.admin, ON_SHARDS
+        admin, trial.patience = db.client.admin, ON_MANY_SERVERS
         await admin.command("balancerStop")
         await admin.command("enableSharding", db.name, primaryShard="shard0")
         await trial.declare()
@@ -114,7 +114,7 @@ class TestOnTwoShards:
     @pytest.mark.timeout(600)
     async def test_over_two_source_databases(self, harness, db, sources, seed):
         admin, trial = db.client.admin, GraphTrial(harness, seed, sources)
-        trial.patience = ON_SHARDS
+        trial.patience = ON_MANY_SERVERS
         await admin.command("balancerStop")
         for each, shard in zip([db, *sources], ["shard0", "shard0", "shard1"], strict=True):
             await admin.command("enableSharding", each.name, primaryShard=shard)

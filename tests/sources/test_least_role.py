@@ -14,7 +14,7 @@ from materializer.cli.inspecting.checkup import examine
 from materializer.local import ReplicaSet
 from materializer.views.definition import Definition
 from storage import DocumentStorage
-from tests.graphs.test_generated import TINY, run, seeds
+from tests.graphs.test_generated import ON_MANY_SERVERS, TINY, run, seeds
 from tests.graphs.trial import GraphTrial
 from tests.into.blog import COUNTS, error_of
 from tests.support.failpoints import failpoint
@@ -115,6 +115,7 @@ async def writes_by_others(client, databases):
 @pytest.mark.timeout(600)
 async def test_generated_graphs_over_two_source_databases(harness, client, sources, daemon_uri, seed):
     trial = GraphTrial(harness, seed, sources)
+    trial.patience = ON_MANY_SERVERS
     await trial.declare()
     await harness.start(uri=daemon_uri, build_read_preference=ANALYTICS, **(TINY if seed % 2 else {}))
     await run(trial, [trial.edit], has_large_changes=seed % 2)
