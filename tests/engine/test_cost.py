@@ -183,6 +183,41 @@ async def test_a_rebuild_is_cheaper_from_a_thousand_changes_and_over_a_quarter(
     assert metric(daemon, "fallbacks_total", reason="cheaper") == rebuilds
 
 
+@pytest.mark.soak
+@pytest.mark.parametrize(
+    ("reached", "size", "rebuilds"), [(19_999, 21_000, 0), (20_000, 60_000, 0), (20_000, 59_999, 1)]
+)
+async def test_a_rebuild_is_cheaper_once_a_join_reaches_20_000_documents_and_over_a_third(
+    harness, daemon, reached, size, rebuilds
+):
+    db = harness.db
+    await db.customers.insert_many({"_id": n, "region": "north"} for n in range(2))
+    await db.orders.insert_many({"_id": n, "customer": int(n < reached), "amount": 1} for n in range(size))
+    await db.orders.create_index("customer")
+    await harness.check(
+        copy := await harness.declare([CUSTOMER, UNWOUND, group("$joined.region", total=TOTAL)])
+    )
+    await db.customers.update_one({"_id": 1}, {"$set": {"region": "south"}})
+    await harness.check(copy)
+    assert metric(daemon, "fallbacks_total", reason="cheaper") == rebuilds
+    assert metric(daemon, "fallbacks_total") == rebuilds
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize(("megabytes", "fallbacks"), [(8, 0), (9, 1)])
+async def test_the_keys_of_the_documents_that_join_a_changed_one_may_take_8_mb(
+    harness, daemon, megabytes, fallbacks
+):
+    db = harness.db
+    await db.customers.insert_one({"_id": 1, "region": "north"})
+    await db.orders.insert_many({"_id": f"{n:010000}", "customer": 1} for n in range(100 * megabytes))
+    await db.orders.create_index("customer")
+    await harness.check(copy := await harness.declare([CUSTOMER]))
+    await db.customers.update_one({"_id": 1}, {"$set": {"region": "south"}})
+    await harness.check(copy)
+    assert metric(daemon, "fallbacks_total", reason="too_many_changes") == fallbacks
+
+
 async def test_an_untraced_join_reruns_for_its_own_collection_only(harness, daemon):
     await fill(harness.db, 2)
     lower = lookup_where("customers", "$customer", {"$lt": ["$_id", "$$it"]})

@@ -49,7 +49,7 @@ async def check(harness, usage):
     await eventually(some_have_expired, LIFE)
     status = await harness.views.wait("usage", timeout=PATIENCE)
     await usage.pull()
-    assert (status.late, status.kept, status.partial, usage.resets) == (0, 0, (), 1)
+    assert (status.late, status.kept, status.partial, usage.resets) == (0, 0, (), 1), (status, usage.resets)
     assert_same_rows(usage.rows.values(), await aggregate(db, {"source": "all_events", "pipeline": USAGE}))
     skipped = (await harness.views.wait("coded", timeout=PATIENCE)).skipped
     assert skipped == await db.orders.count_documents({"code": "bad"})
