@@ -8,7 +8,7 @@ from tests.support.harness import PATIENCE
 @pytest.fixture
 def patient_waits(monkeypatch):
     """A wait that times out tells the view's state only if the server answers within a grace."""
-    monkeypatch.setattr("materializer.client.waiting._GRACE", PATIENCE)
+    monkeypatch.setattr("materializer.client.patience._GRACE", PATIENCE)
 
 
 @pytest.fixture
