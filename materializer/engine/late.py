@@ -164,14 +164,21 @@ class LateSearch:
         return await self._probed(search._replace(ways=[*search.ways, *unfiltered]), keys)
 
     async def _changed(self, collection: str, dates: _Dates) -> _Dates:
-        """A step can be told of a change twice, or of one that leaves alone what the view reads."""
-        if not dates or self._plan.setting.sharded:  # there, a snapshot can have a change before its event
+        """A step can be told of a change twice, ahead of its cut, or of one that the view does not read."""
+        if not dates:
             return dates
         keys, fields = list({key for key, _, _ in dates}), self._plan.inputs[collection].fields
         now, then = await together(
             self._read(self._now, collection, keys, fields), self._read(self._then, collection, keys, fields)
         )
-        return {each for each in dates if now.get(each[0]) != then.get(each[0])}
+        unchanged = {key for key in keys if now.get(key) == then.get(key)}
+        if unchanged and self._plan.setting.sharded:
+            # There a snapshot can have a change before its event, so only a later change explains the news.
+            time = (await self._now.tables.db.command("ping"))["operationTime"]
+            present = self._then.but(as_of=max(time, self._now.time_of(collection)))
+            since = await self._read(present, collection, list(unchanged), fields)
+            unchanged = {key for key in unchanged if since.get(key) != now.get(key)}
+        return {each for each in dates if each[0] not in unchanged}
 
     async def _read(
         self, context: StepContext, collection: str, keys: Sequence[Key], fields: frozenset[str] | None

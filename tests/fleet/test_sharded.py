@@ -12,6 +12,7 @@ from tests.engine import test_server_builds as builds
 from tests.faults.observe import until_retrying
 from tests.fleet import shop
 from tests.fleet.shards import move, shard_the_shop, sharded_cluster, stalled_commits
+from tests.history import test_late as late
 from tests.support.failpoints import fail_command
 from tests.support.harness import PATIENCE, eventually, metric
 from tests.support.oracle import Copy, aggregate, assert_same_rows, for_partition
@@ -349,3 +350,18 @@ async def test_uninstall_leaves_a_sharded_target_its_shard_key(harness, db):
     assert sorted(await db.list_collection_names()) == ["orders", "view"]
     assert [sorted(row) async for row in db.view.find()] == [["_id", "_key"]] * 5
     assert "_key_hashed" in await db.view.index_information()
+
+
+@pytest.mark.soak
+async def test_a_change_that_is_told_ahead_of_its_cut_is_not_late_until_then(harness, sources):
+    """The events of a source database are given with a cut that is earlier, and again with the next."""
+    events = sources[0].events
+    await events.insert_many({"_id": n, **late.event(5)} for n in range(6))
+    await harness.start()
+    await late.declared(harness, {**late.VIEW, "source_database": events.database.name})
+    for n in range(5):
+        await events.delete_one({"_id": n})
+        assert await late.late(harness) == 0
+    await events.update_one({"_id": 5}, {"$inc": {"qty": 1}})
+    assert await late.late(harness)
+    assert [failure.key for failure in await harness.views.failures("daily") if failure.collection] == [5]
