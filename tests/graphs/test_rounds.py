@@ -123,6 +123,8 @@ async def test_a_write_to_twenty_sums_takes_at_most_twice_the_commands_of_a_writ
     await until_built(db, 21)
     of_one = await commands_of_a_write(harness, proxy, daemon, lone)
     of_twenty = await commands_of_a_write(harness, proxy, daemon, twenty)
+    if (await db.client.server_info())["versionArray"] < [8]:  # where no command writes to two collections
+        assert of_twenty.pop("update") <= 20 * of_one.pop("update")
     assert 0 < of_twenty.total() <= 2 * of_one.total(), (of_one, of_twenty)
 
 
