@@ -19,13 +19,19 @@ async def settled(harness):
         await harness.views.wait(status.name, timeout=4 * PATIENCE)
 
 
+async def start_profiler(db):
+    """Old entries go only now, since a command that began under the last profiler adds one when it ends."""
+    await db.system.profile.drop()
+    await db.create_collection("system.profile", capped=True, size=2**26)
+    await db.command("profile", 2)
+
+
 @asynccontextmanager
 async def counting(harness):
     """What it takes every view to follow the writes of the block."""
     db, reads = harness.db, Reads()
     await settled(harness)
-    await db.create_collection("system.profile", capped=True, size=2**26)
-    await db.command("profile", 2)
+    await start_profiler(db)
     yield reads
     await settled(harness)
     await db.command("profile", 0)
@@ -35,4 +41,3 @@ async def counting(harness):
         {**ours, **of_no_stream}, {"docsExamined": 1, "keysExamined": 1}
     ):
         reads.count += sum(read.values())
-    await db.system.profile.drop()

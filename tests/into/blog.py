@@ -5,6 +5,7 @@ from contextlib import asynccontextmanager
 import pytest
 
 from materializer import ViewError
+from tests.engine.profiling import start_profiler
 from tests.support.harness import PATIENCE
 
 COUNTING = [{"$group": {"_id": "$post", "commentCount": {"$sum": 1}}}]
@@ -50,14 +51,12 @@ async def error_of(harness, name="counts"):
 async def profiled(db):
     """Gives a list, which after the block has the profiler's entries for the daemons' commands."""
     entries = []
-    await db.create_collection("system.profile", capped=True, size=2**25)
-    await db.command("profile", 2)
+    await start_profiler(db)
     try:
         yield entries
     finally:
         await db.command("profile", 0)
     entries += await db.system.profile.find({"appName": "materializer"}).to_list()
-    await db.system.profile.drop()
 
 
 def on(entries, collection, op=None):
