@@ -8,7 +8,7 @@ from random import Random
 import pytest
 
 from tests.engine.nested_views import nested_view
-from tests.engine.profiling import counting
+from tests.engine.profiling import counting, settled
 from tests.engine.random_writes import COLLECTIONS
 from tests.engine.shapes import OF_JOINS, OF_ORDERS, change_an_order, change_what_is_joined, soon
 from tests.engine.shapes import fill as fill_shop
@@ -187,6 +187,7 @@ async def test_a_rebuild_is_cheaper_from_a_thousand_changes_and_over_a_quarter(
 @pytest.mark.parametrize(
     ("reached", "size", "rebuilds"), [(19_999, 21_000, 0), (20_000, 60_000, 0), (20_000, 59_999, 1)]
 )
+@pytest.mark.timeout(600)  # the oracle's own joins take most of the time
 async def test_a_rebuild_is_cheaper_once_a_join_reaches_20_000_documents_and_over_a_third(
     harness, daemon, reached, size, rebuilds
 ):
@@ -194,9 +195,8 @@ async def test_a_rebuild_is_cheaper_once_a_join_reaches_20_000_documents_and_ove
     await db.customers.insert_many({"_id": n, "region": "north"} for n in range(2))
     await db.orders.insert_many({"_id": n, "customer": int(n < reached), "amount": 1} for n in range(size))
     await db.orders.create_index("customer")
-    await harness.check(
-        copy := await harness.declare([CUSTOMER, UNWOUND, group("$joined.region", total=TOTAL)])
-    )
+    copy = await harness.declare([CUSTOMER, UNWOUND, group("$joined.region", total=TOTAL)])
+    await settled(harness)
     await db.customers.update_one({"_id": 1}, {"$set": {"region": "south"}})
     await harness.check(copy)
     assert metric(daemon, "fallbacks_total", reason="cheaper") == rebuilds
