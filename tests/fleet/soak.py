@@ -46,10 +46,12 @@ class Soak:
         self.copies = await shop.declare_all(self._harness, shop.VIEWS | shop.OTHER_OPERATORS)
         self.copies |= await shop.declare_graph(self._harness)
         await self._declare_options()
-        usage, self.copies["coded"] = await billing.declare(self._harness)
         self._fleet = [self._daemons.spawn(**_SETTINGS) for _ in range(3)]
         for daemon in self._fleet:
             await daemon.joined()
+        await self._recovered()
+        # Only now, since the oldest events would expire while all the other views are built.
+        usage, self.copies["coded"] = await billing.declare(self._harness)
         await self._recovered()
         await self._harness.views.wait("usage", timeout=_RECOVERY)
         began = time.monotonic()
