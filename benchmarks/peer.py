@@ -56,8 +56,7 @@ async def _of_pathway(
         await _until_right(db)
         probe = {"_id": (await target.find_one({"customer": -1}))["_id"]}
         await rig.flush(db)
-        async with await target.watch([{"$match": {"operationType": {"$ne": "delete"}}}]) as stream:
-            median = rig.milliseconds(await rig.latencies(writes.one, stream.next))
+        median = await _median_latency(db, writes)
         last = await load.make_backlog(db, child, backlog)
         began = time.perf_counter()
         while not await target.find_one({**probe, "total": last["amount"]}):
@@ -67,6 +66,19 @@ async def _of_pathway(
         megabytes = child.peak_megabytes
     await target.drop()
     return median, backlog / seconds, megabytes
+
+
+async def _median_latency(db: Database, writes: Writes) -> float:
+    """One write can make it store several rows, so only the row with the write's amount counts."""
+    total = {"$ifNull": ["$fullDocument.total", "$updateDescription.updatedFields.total", 0]}
+    async with await db[_TARGET].watch([{"$project": {"total": total}}]) as stream:
+
+        async def new_total() -> None:
+            amount = writes.next_amount
+            while (await stream.next())["total"] < amount:
+                pass
+
+        return rig.milliseconds(await rig.latencies(writes.one, new_total))
 
 
 async def _until_right(db: Database) -> None:

@@ -111,8 +111,12 @@ class Writes:
         order = {"customer": self._amount, "status": "paid", "amount": 1, "placed_at": datetime.now(UTC)}
         await self._db.orders.insert_one({"_id": self._size + self._amount, **order})
 
+    @property
+    def next_amount(self) -> int:
+        return self._amount + 200_000  # more than three other orders can add up to
+
     async def one(self) -> None:
         """Raises one paid order above all others."""
-        self._amount += 200_000  # more than three other orders can add up to
+        self._amount = self.next_amount
         order = 4 * self._rng.randrange(self._size // 4)
         await self._db.orders.update_one({"_id": order}, {"$set": {"amount": self._amount}})
