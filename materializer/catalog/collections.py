@@ -12,7 +12,8 @@ from materializer.pipeline.facts import Facts
 from materializer.pipeline.guard import guard
 from materializer.pipeline.stages import collections_in
 from materializer.records import VIEWS
-from materializer.views.definition import Declared, Definition
+from materializer.views.declared import Declared
+from materializer.views.definition import Definition
 from storage.log import collection_uuid, tombstones_of
 from storage.server.driver import Database, Document, bookkeeping, find, list_collections, resolved
 from storage.server.faults import is_forbidden

@@ -16,7 +16,7 @@ from materializer.into.record import read_record
 from materializer.records import ERASED, SETS, TARGETS, VIEWS
 from materializer.targets.freeze_record import forget_rules
 from materializer.targets.ownership import give_up
-from materializer.views.definition import Declared
+from materializer.views.declared import Declared
 from storage import Forbidden
 from storage.log import LOGS, Log
 from storage.server.driver import Database, Document, bookkeeping, find, pause, resolved

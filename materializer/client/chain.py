@@ -25,7 +25,8 @@ from materializer.plan import Facts, Plan
 from materializer.plan.written import under_standard_views, written
 from materializer.records import LEASES, TARGETS, VIEWS
 from materializer.records.migrations import current_lease
-from materializer.views.definition import Definition, digest_of
+from materializer.views.declared import digest_of
+from materializer.views.definition import Definition
 from storage.server.driver import Database, Document
 
 Planner: TypeAlias = Callable[

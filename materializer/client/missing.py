@@ -10,7 +10,8 @@ from materializer.databases import sibling
 from materializer.errors import ViewError
 from materializer.plan import Facts
 from materializer.records import TARGETS, VIEWS
-from materializer.views.definition import Declared, Definition
+from materializer.views.declared import Declared
+from materializer.views.definition import Definition
 from storage.log import log_id, tombstones_of
 from storage.server.driver import Database, bookkeeping, find, resolved
 

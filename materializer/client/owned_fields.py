@@ -21,7 +21,8 @@ from materializer.into.suitability import refuse_shard_key, refuse_unsuitable
 from materializer.plan import Owned, Plan, Setting, make_plan
 from materializer.plan.rivalry import Planned, owning_refusals
 from materializer.records import LEASES, TARGETS
-from materializer.views.definition import Declared, Definition
+from materializer.views.declared import Declared
+from materializer.views.definition import Definition
 from storage.server.driver import Database, Document
 from storage.server.faults import is_forbidden
 from storage.values import raw

@@ -13,7 +13,7 @@ from materializer.records import DAEMONS, LEASES, STATUS, VIEWS
 from materializer.records.format import readable
 from materializer.records.heartbeats import ALIVE, behind_entry, time_by_heartbeat
 from materializer.records.migrations import current_lease
-from materializer.views.definition import digest_of, name_of_id
+from materializer.views.declared import digest_of, name_of_id
 from materializer.views.partition_text import spelled_partition
 from materializer.views.status import LOAD_SECONDS, Status
 from storage.consuming.records import consumers_by_owner

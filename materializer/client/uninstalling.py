@@ -16,7 +16,7 @@ from materializer.into.record import Record, read_records
 from materializer.records import TARGETS, VIEWS
 from materializer.records.heartbeats import members
 from materializer.targets.ownership import give_up
-from materializer.views.definition import name_of_id
+from materializer.views.declared import name_of_id
 from storage.log import COLLECTIONS, CONSUMERS, LOGS, collection_uuid, list_indexes, tombstones_of
 from storage.server.driver import Database, Document, bookkeeping, find, list_collections
 from storage.server.indexes import drop_index

@@ -38,7 +38,8 @@ from materializer.read_preference import read_preference_of
 from materializer.records import LEASES, TARGETS, VIEWS
 from materializer.records.leases import with_time_of
 from materializer.records.migrations import current_lease, fallbacks_in
-from materializer.views.definition import Definition, refuse_if_too_large
+from materializer.views.declared import refuse_if_too_large
+from materializer.views.definition import Definition
 from materializer.views.failure import Failure
 from materializer.views.status import Status
 from storage.log import LOGS, log_id

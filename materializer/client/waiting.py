@@ -16,7 +16,7 @@ from materializer.client.reports import Report, read_report, read_reports, unkno
 from materializer.errors import ViewError
 from materializer.feed.shards import nudge_shards
 from materializer.records import NUDGE, REQUESTS, TICKS, VIEWS
-from materializer.views.definition import digest_of
+from materializer.views.declared import digest_of
 from materializer.views.status import Status
 from storage.server.driver import Database, Document, bookkeeping, resolved
 from storage.server.faults import is_forbidden

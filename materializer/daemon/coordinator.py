@@ -41,7 +41,7 @@ from materializer.records.leases import release
 from materializer.records.table_names import ROWS, partial_name
 from materializer.targets.history.erasure import PENDING
 from materializer.targets.ownership import TARGET_TAKEN
-from materializer.views.definition import name_of_id
+from materializer.views.declared import name_of_id
 from materializer.views.ties import Ties
 from storage.log import LOGS, tombstones_of
 from storage.server.driver import Document, bookkeeping, find

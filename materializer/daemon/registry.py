@@ -21,7 +21,8 @@ from materializer.plan.rivalry import Planned, owning_refusals
 from materializer.records import VIEWS
 from materializer.settings import Settings
 from materializer.targets.placement import Placement, place
-from materializer.views.definition import Declared, Definition, name_of_id
+from materializer.views.declared import Declared, name_of_id
+from materializer.views.definition import Definition
 from materializer.views.dependencies import Footprint, cycles
 from materializer.views.ties import Ties
 from storage.server.driver import Database, bookkeeping, find

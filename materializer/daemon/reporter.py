@@ -19,7 +19,7 @@ from materializer.daemon.worker.worker import Worker
 from materializer.records import STATUS, VIEWS
 from materializer.records.heartbeats import beat, members, period_of
 from materializer.tasks import set_within
-from materializer.views.definition import name_of_id
+from materializer.views.declared import name_of_id
 from storage.server.driver import Document, bookkeeping, find
 
 _PROMPT, _LEISURELY = 0.003, 0.25

@@ -5,7 +5,8 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from materializer.catalog.collections import Catalog
 from materializer.errors import ViewError
 from materializer.records import VIEWS
-from materializer.views.definition import Declared, Definition, name_of_id
+from materializer.views.declared import Declared, name_of_id
+from materializer.views.definition import Definition
 from materializer.views.dependencies import Footprint, upstream_views
 from storage.server.driver import Database, Document, bookkeeping, find
 from storage.values.keys import canonical

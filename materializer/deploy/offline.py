@@ -5,7 +5,8 @@ from dataclasses import replace
 from materializer.client.explain import Explanation, explain
 from materializer.pipeline.stages import collections_in
 from materializer.plan import Facts, Setting, make_plan
-from materializer.views.definition import Definition, refuse_if_too_large
+from materializer.views.declared import refuse_if_too_large
+from materializer.views.definition import Definition
 from storage.server.driver import Document
 
 _TIME_SERIES = (

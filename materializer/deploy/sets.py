@@ -12,7 +12,7 @@ from pymongo import DeleteMany, UpdateOne
 
 from materializer.deploy.differences import comparable
 from materializer.records import SETS
-from materializer.views.definition import digest_of
+from materializer.views.declared import digest_of
 from storage.server.driver import Database, Document, bookkeeping, find
 
 

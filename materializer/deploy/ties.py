@@ -13,7 +13,8 @@ from materializer.files import ViewFile
 from materializer.pipeline.stages import collections_in
 from materializer.plan import Facts, Setting, make_plan
 from materializer.plan.rivalry import Planned, owning_refusals
-from materializer.views.definition import Declared, Definition
+from materializer.views.declared import Declared
+from materializer.views.definition import Definition
 from materializer.views.dependencies import Footprint
 from materializer.views.ties import Ties
 from storage.server.driver import Database, Document

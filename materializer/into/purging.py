@@ -14,7 +14,8 @@ from materializer.into.writing import PERMIT_SECONDS
 from materializer.pipeline.analysis.given import fields_given, overlap
 from materializer.plan.rivalry import shared_field
 from materializer.records import INTO, VIEWS
-from materializer.views.definition import Declared, Definition
+from materializer.views.declared import Declared
+from materializer.views.definition import Definition
 from storage.server.driver import RAW, Database, Document, bookkeeping, pause, resolved
 from storage.server.faults import is_refusal, message_of
 from storage.values import raw

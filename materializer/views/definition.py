@@ -1,12 +1,9 @@
 """A view's definition, checked."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from difflib import get_close_matches
-from hashlib import blake2b
 from typing import Annotated, Any, Literal, Self
 
-import bson
 from pydantic import (
     BaseModel,
     ConfigDict,
@@ -31,12 +28,11 @@ from materializer.pipeline.stages import collections_in, name_of, path_of
 from materializer.validation import NOT_A_FLAG, problem_of
 from materializer.views.output_fields import without_output
 from materializer.views.readers import Readers, check_readers, parse_readers
-from storage import StorageError, default_row_key
+from storage import StorageError
 from storage.log import checked_partition, checked_partition_field, tombstones_of
 from storage.values.form import BOOKKEEPING, DEFAULT_PARTITION_FIELD
-from storage.values.keys import canonical
 
-_MAX_BYTES, _MAX_DATABASE_BYTES = 12_000_000, 63
+_MAX_DATABASE_BYTES = 63
 _MIGRATING = ("$set", "$addFields", "$unset", "$project", "$replaceWith", "$replaceRoot")
 
 Text = Annotated[StrictStr, Field(min_length=1)]
@@ -169,10 +165,11 @@ class Definition(BaseModel):
 
     @classmethod
     def parse(cls, document: Mapping[str, Any]) -> Self:
-        return cls._checked(*_spelled_out(document))
+        return cls.checked(*spelled_out(document))
 
     @classmethod
-    def _checked(cls, fields: dict[str, Any], output: Output | None) -> Self:
+    def checked(cls, fields: dict[str, Any], output: Output | None) -> Self:
+        """The definition for what `spelled_out` gives."""
         try:
             definition = cls.model_validate(fields)
         except ValidationError as error:
@@ -371,65 +368,6 @@ _INNER_FIELDS: dict[Any, Any] = {
 }
 
 
-@dataclass(frozen=True)
-class Declared:
-    """A document of `materializer.views`, which may not be a valid definition."""
-
-    id: Any
-    digest: str
-    queue: str | None
-    together: str | None
-    target: str
-    partition: Any
-    definition: Definition | ViewError
-
-    @classmethod
-    def of(cls, document: Mapping[str, Any]) -> Self:
-        definition: Definition | ViewError
-        fields = document
-        try:
-            refuse_if_too_large(document)
-            fields, output = _spelled_out(document)
-            definition = Definition._checked(fields, output)
-        except ViewError as error:
-            definition = error
-            if error.code == "cycle":  # the other readers of that collection do not depend on this view
-                fields = document
-        queue, together = document.get("queue"), document.get("together")
-        target = fields.get("target") or document["_id"]
-        return cls(
-            id=document["_id"],
-            digest=digest_of(document),
-            queue=queue if isinstance(queue, str) else None,
-            together=together if isinstance(together, str) and together else None,
-            target=str(target),
-            partition=canonical(document.get("partition")),
-            definition=definition,
-        )
-
-    @property
-    def name(self) -> str:
-        return name_of_id(self.id)
-
-
-def name_of_id(view_id: Any) -> str:
-    """Give a view a name to be reported under, even if its `_id` is not a string, which is an error."""
-    return view_id if isinstance(view_id, str) else f"<{default_row_key(view_id)}>"
-
-
-def digest_of(document: Mapping[str, Any]) -> str:
-    return blake2b(bson.encode(document), digest_size=12).hexdigest()
-
-
-def refuse_if_too_large(document: Mapping[str, Any]) -> None:
-    """A command has to hold the pipeline and the keys or documents of a step, all within 16 MB."""
-    if (size := len(bson.encode(document))) > _MAX_BYTES:
-        raise ViewError(
-            f"The view's definition has {size:,} bytes, and at most {_MAX_BYTES:,} are allowed.",
-            "Put long lists of values in a collection, and join it with $lookup.",
-        )
-
-
 def _checked_path(path: str) -> str:
     if any(not part or part[0] == "$" or "\0" in part for part in path.split(".")):
         raise ValueError(f'{path!r} is not a field path; write it like "customer.id", with no $')
@@ -448,7 +386,8 @@ def _unfit_as_stamp(name: str, key_fields: list[str] | None, partition_field: st
     return None
 
 
-def _spelled_out(document: Mapping[str, Any]) -> tuple[dict[str, Any], Output | None]:
+def spelled_out(document: Mapping[str, Any]) -> tuple[dict[str, Any], Output | None]:
+    """A view's fields with its pipeline as stages, and the final $merge or $out that it had."""
     fields = {name: value for name, value in document.items() if value is not None or name not in _FIELDS}
     if isinstance(fields.get("pipeline"), str):
         fields["pipeline"] = parse_pipeline(fields["pipeline"])

@@ -9,7 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from materializer import ViewError
-from materializer.views.definition import Declared, Definition
+from materializer.views.declared import Declared
+from materializer.views.definition import Definition
 
 VIEW = {"_id": "totals", "source": "orders", "pipeline": []}
 FIELDS = [field.alias or name for name, field in Definition.model_fields.items()]

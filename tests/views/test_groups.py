@@ -8,7 +8,7 @@ from bson import Timestamp
 from materializer import ViewError, Views
 from materializer.records import DAEMONS, LEASES, STATUS, VIEWS
 from materializer.records.migrations import LEASE_FORMAT
-from materializer.views.definition import digest_of
+from materializer.views.declared import digest_of
 from storage.server.driver import bookkeeping
 from tests.support.harness import PATIENCE
 

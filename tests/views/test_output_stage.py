@@ -3,7 +3,8 @@
 import pytest
 
 from materializer import ViewError
-from materializer.views.definition import Declared, Definition
+from materializer.views.declared import Declared
+from materializer.views.definition import Definition
 
 GROUP = {"$group": {"_id": "$customer", "total": {"$sum": "$amount"}}}
 JOIN = {"$lookup": {"from": "totals", "localField": "a", "foreignField": "b", "as": "c"}}

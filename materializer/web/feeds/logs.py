@@ -13,7 +13,7 @@ from materializer.plan.order import option_that_clients_lack
 from materializer.records import TARGETS, VIEWS
 from materializer.targets.naming import partition_in
 from materializer.tasks import together
-from materializer.views.definition import digest_of
+from materializer.views.declared import digest_of
 from materializer.views.readers import Readers, readers_of, stored_form
 from materializer.web.responses import Refusal
 from storage.log import Log
