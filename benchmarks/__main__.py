@@ -86,14 +86,14 @@ async def measure(
         "memory": memory.measure,
     }
     with_own_data = {
-        "fleet": fleet.measure,
         "tenants": tenants.measure,
         "streams": streams.measure,
+        "tpch": tpch.measure,
+        "fleet": fleet.measure,
         "screens": screens.measure,
         "rounds": rounds.measure,
         "sources": sources.measure,
         "fan_out": fan_out.measure,
-        "tpch": tpch.measure,
         "into": partial(into.measure, size=max(sizes)),
     }
     async with AsyncMongoClient(uri, w="majority") as client:

@@ -9,6 +9,9 @@ from materializer import Views
 from storage.server.driver import Document
 
 _TOTALS = [{"$group": {"_id": "$customer", "total": {"$sum": "$amount"}}}]
+_OF_ALL_TENANTS = [{"$group": {"_id": "$org", "total": {"$sum": "$amount"}}}]
+"""Each tenant has one customer."""
+_AS_STORED = [{"$replaceWith": {"_id": "$org", "total": "$total"}}]
 
 
 async def measure(uri: str, client: Any, most: int = 100_000) -> Document:
@@ -35,7 +38,8 @@ async def _with(uri: str, client: Any, tenants: int) -> Document:
             db, "totals", lambda: db.orders.update_one({"_id": 0}, {"$inc": {"amount": 1}}), "t0"
         )
         found |= {"median_ms": rig.milliseconds(seconds), "daemon_mb": daemon.peak_megabytes}
-        verification = await Views(db).verify("totals")
-        assert verification.ok and verification.rows == tenants
+        await Views(db).wait("totals")
+        expected = await rig.fingerprint(db.orders, _OF_ALL_TENANTS)
+        assert expected and await rig.fingerprint(db.totals, _AS_STORED) == expected
     await client.drop_database(db)
     return found
