@@ -79,6 +79,8 @@ class Engine:
             self.plan.identity, target.placement.row_key, self.plan.partitioning is not None
         )
         self._lookback = LookbackGuard(target, lease)
+        self._late: set[int] = set()
+        """The late documents that `state` has counted last."""
         self._build_db = target.db.with_options(read_preference=limits.settings.build_reads)
         target.reader = self._reader
 
@@ -198,7 +200,7 @@ class Engine:
         if request.cut != request.since:
             self._limits.moved_on()
         if request.since is None or self.state is None:
-            self.state = await self._begin_build(request)
+            self.state, self._late = await self._begin_build(request), set()
         state = self.state
         if state.together != self.target.view.together:
             state.together = None
@@ -293,9 +295,9 @@ class Engine:
         if horizon := step.context.horizon:
             behind = (each.right_at for each in (horizon.behind or {}).values())
             left_at = horizon.right_at or min(filter(None, behind), default=request.cut)
-            search = LateSearch(step.context, self.target.view, state.freezing, seen or left_at)
+            search = LateSearch(step.context, self.target.view, state.freezing, seen or left_at, self._late)
             await search.through(changed, request.oplog, is_all=request.since is not None)
-            state.freezing = search.freezing
+            state.freezing, self._late = search.freezing, search.counted or self._late
         if request.since is None:
             return
         index = state.next_to_run

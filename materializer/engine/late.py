@@ -6,10 +6,11 @@ plan's probes, as they are now and as they were. A deleted one is only looked up
 
 import asyncio
 import math
-from collections.abc import AsyncIterator, Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Iterator, Mapping, Sequence, Set
 from contextlib import aclosing
 from dataclasses import replace
 from functools import cached_property, partial
+from itertools import islice
 from typing import NamedTuple
 
 from bson import DatetimeMS, Timestamp
@@ -43,6 +44,7 @@ _LONGEST_REPLAY = 60.0
 """Seconds. The step has yet to read its snapshot."""
 _OUTAGE = 60.0
 _FEW_FAILURES = 20
+_MOST_REMEMBERED = 100_000
 _NO_PAST = (Fault.SNAPSHOT_GONE, Fault.SNAPSHOT_UNAVAILABLE)
 
 _Dates = set[tuple[Key, str, float]]
@@ -61,9 +63,14 @@ class _Search(NamedTuple):
 class LateSearch:
     """Looks through the changes of one step, and counts the late ones in its `freezing`."""
 
-    def __init__(self, context: StepContext, view: Definition, freezing: Document, seen: Timestamp) -> None:
-        """Earlier steps have looked through all changes up to the cut `seen`."""
+    def __init__(
+        self, context: StepContext, view: Definition, freezing: Document, seen: Timestamp, counted: Set[int]
+    ) -> None:
+        """Earlier steps have looked through all changes up to the cut `seen`, and some were `counted`."""
         assert context.horizon is not None
+        self._counted_before = counted
+        self.counted: set[int] = set()
+        """On shards, a digest of each late document as it is now, for the next search."""
         self.freezing, self._horizon, self._plan = freezing, context.horizon, context.plan
         # A join that a date needs may be read a moment early or late.
         self._now = context.but(is_diagnosing=True, inputs=replace(context.inputs))
@@ -172,13 +179,23 @@ class LateSearch:
             self._read(self._now, collection, keys, fields), self._read(self._then, collection, keys, fields)
         )
         unchanged = {key for key in keys if now.get(key) == then.get(key)}
-        if unchanged and self._plan.setting.sharded:
-            # There a snapshot can have a change before its event, so only a later change explains the news.
-            time = (await self._now.tables.db.command("ping"))["operationTime"]
-            present = self._then.but(as_of=max(time, self._now.time_of(collection)))
-            since = await self._read(present, collection, list(unchanged), fields)
-            unchanged = {key for key in unchanged if since.get(key) != now.get(key)}
+        if self._plan.setting.sharded:
+            # There a snapshot can have a change before its event, so the news needs another explanation.
+            digests = {key: hash((collection, key, now.get(key))) for key in keys}
+            told_again = {key for key in unchanged if digests[key] in self._counted_before}
+            unchanged = told_again | await self._told_ahead(collection, unchanged - told_again, now)
+            late = (digests[key] for key in keys if key in told_again or key not in unchanged)
+            self.counted.update(islice(late, _MOST_REMEMBERED - len(self.counted)))
         return {each for each in dates if each[0] not in unchanged}
+
+    async def _told_ahead(self, collection: str, keys: set[Key], now: Mapping[Key, int]) -> set[Key]:
+        """Those of the documents that have changed since the cut, at which they had these digests."""
+        if not keys:
+            return keys
+        time = (await self._now.tables.db.command("ping"))["operationTime"]
+        present = self._then.but(as_of=max(time, self._now.time_of(collection)))
+        since = await self._read(present, collection, list(keys), self._plan.inputs[collection].fields)
+        return {key for key in keys if since.get(key) != now.get(key)}
 
     async def _read(
         self, context: StepContext, collection: str, keys: Sequence[Key], fields: frozenset[str] | None

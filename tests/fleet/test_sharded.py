@@ -353,15 +353,44 @@ async def test_uninstall_leaves_a_sharded_target_its_shard_key(harness, db):
 
 
 @pytest.mark.soak
-async def test_a_change_that_is_told_ahead_of_its_cut_is_not_late_until_then(harness, sources):
+async def test_a_change_that_is_told_ahead_of_its_cut_is_late_only_then_and_once(harness, sources):
     """The events of a source database are given with a cut that is earlier, and again with the next."""
     events = sources[0].events
-    await events.insert_many({"_id": n, **late.event(5)} for n in range(6))
+    await events.insert_many({"_id": n, **late.event(5)} for n in range(8))
     await harness.start()
     await late.declared(harness, {**late.VIEW, "source_database": events.database.name})
     for n in range(5):
         await events.delete_one({"_id": n})
         assert await late.late(harness) == 0
-    await events.update_one({"_id": 5}, {"$inc": {"qty": 1}})
-    assert await late.late(harness)
-    assert [failure.key for failure in await harness.views.failures("daily") if failure.collection] == [5]
+    for count, n in enumerate([5, 5, 6, 7, 5], 1):
+        await events.update_one({"_id": n}, {"$inc": {"qty": 1}})
+        assert await late.late(harness) == count
+    assert await late.late(harness) == count
+    failures = await harness.views.failures("daily")
+    assert sorted(failure.key for failure in failures if failure.collection) == [5, 6, 7]
+
+
+@pytest.mark.soak
+async def test_late_documents_of_a_transaction_across_shards_count_once(harness, cluster, db):
+    """They are given with the first cut that shows them, and again with the one that has their events."""
+    admin, name = db.client.admin, db.events.full_name
+    await admin.command("enableSharding", db.name, primaryShard="shard0")
+    await db.events.insert_many({"_id": n, **late.event(5)} for n in range(2))
+    await admin.command("shardCollection", name, key={"_id": 1})
+    await admin.command("split", name, middle={"_id": 1})
+    await move(db, "events", 1, "shard1")
+    await harness.start()
+    await late.declared(harness, late.VIEW)
+
+    async def correct_both():
+        async with db.client.start_session() as session, await session.start_transaction():
+            await db.events.update_many({}, {"$inc": {"qty": 1}}, session=session)
+
+    async with stalled_commits(cluster) as stalled:
+        correction = asyncio.create_task(correct_both())
+        await stalled()
+        await db.events.insert_one({"_id": -1, **late.event(0)})
+        with pytest.raises(TimeoutError):
+            await harness.views.wait("daily", timeout=3)
+    await correction
+    assert [await late.late(harness) for _ in range(2)] == [2, 2]
