@@ -25,7 +25,7 @@ from bson import Timestamp
 
 from materializer.records import REQUESTS
 from materializer.targets.freeze_record import Heritage, forget_floors
-from materializer.targets.freezing import Horizon, Thaw, before
+from materializer.targets.freezing import Horizon, Thaw, before, expired_by
 from materializer.targets.late_spans import without_thawed
 from materializer.targets.pairs import Findings
 from materializer.targets.target import Target
@@ -72,7 +72,7 @@ class Freezer:
         rule, plan, right_at = self.target.view.freeze, self.target.plan, right_at or state.get("whole_at")
         if rule is None and not self.heritage.floors:
             return None
-        expired = before(cut, plan.shortest_life or math.inf)
+        expired = expired_by(cut, plan.shortest_life or math.inf)
         thaws = (
             [Thaw()]
             if state.get("is_thawed")
@@ -107,7 +107,7 @@ class Freezer:
         life = self.target.plan.shortest_life or after + _GRACE + view.max_delay + (view.refresh_every or 0)
         settled = before(right_at, after) if right_at else due
         return replace(
-            general, final=min(due, max(settled, before(cut, life))), settled=settled, right_at=right_at
+            general, final=min(due, max(settled, expired_by(cut, life))), settled=settled, right_at=right_at
         )
 
 

@@ -29,7 +29,7 @@ from materializer.pipeline.partitions import PARTITION
 from materializer.pipeline.stages import Pipeline, Stage
 from materializer.pipeline.tags import TAG
 from materializer.plan.date_probes import probes
-from materializer.targets.freezing import Horizon, Thaw, before
+from materializer.targets.freezing import Horizon, Thaw, expired_by
 from materializer.targets.late_spans import Late, with_late, with_unread
 from materializer.targets.pairs import Findings
 from materializer.targets.row_dates import DAY, as_datetime
@@ -107,7 +107,7 @@ class LateSearch:
         if life < math.inf and self._now.as_of.time - since.time > min(_OUTAGE, life / 24):
             for name in sorted(self._with_deletes):
                 async with aclosing(oplog.writes(name, reads[name], since, self._now.as_of)) as batches:
-                    await self._count_expired(name, batches, before(self._now.as_of, life))
+                    await self._count_expired(name, batches, expired_by(self._now.as_of, life))
         return True
 
     async def _count_expired(self, collection: str, batches: AsyncIterator[PastWrites], bound: float) -> None:

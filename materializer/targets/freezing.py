@@ -126,3 +126,8 @@ class Horizon:
 def before(time: Timestamp | None, seconds: float) -> float:
     """The date that is so much earlier than a cut. With no cut, it is earlier than any."""
     return 1000 * (time.time - seconds) if time else -math.inf
+
+
+def expired_by(cut: Timestamp, life: float) -> float:
+    """The date before which documents may be gone at a cut, which can lie anywhere within its second."""
+    return before(cut, life - 1)

@@ -212,6 +212,41 @@ async def test_after_an_outage_a_row_catches_up_unless_its_documents_may_have_ex
     assert not metric(daemon, "fallbacks_total")
 
 
+@pytest.mark.soak
+@pytest.mark.parametrize("case", ["outage", "first build", "written in the outage"])
+async def test_a_document_that_expires_within_the_second_of_a_cut_is_not_lost_in_silence(harness, case):
+    """A cut's time has whole seconds, and the server deletes by milliseconds."""
+    db, views = harness.db, harness.views
+    await db.events.create_index("other", expireAfterSeconds=100)
+    by_second = {"_id": {"day": {"$dateTrunc": {"date": "$at", "unit": "second"}}}, "n": {"$sum": 1}}
+    fields = {"pipeline": [{"$group": by_second}], "freeze": {**FREEZE, "after": 99}}
+    await harness.start()
+    second = ago(seconds=100 - 2 * LEEWAY)
+    first, last = ({"at": second + timedelta(milliseconds=n)} for n in (1, 999))
+    await db.events.insert_many([last] if case == "written in the outage" else [first, last])
+    if case != "first build":
+        await declare(harness, "view", **fields)
+        await views.wait("view", timeout=PATIENCE)
+        await views.pause("view")
+
+        async def is_paused():
+            return (await views.status("view")).state == "paused"
+
+        await eventually(is_paused)
+    if case == "written in the outage":
+        await db.events.insert_one(first)
+    await until(harness, first["at"] + timedelta(seconds=100))
+    await db.events.delete_one(first)
+    await (declare(harness, "view", **fields) if case == "first build" else views.resume("view"))
+    status = await views.wait("view", timeout=PATIENCE)
+    [row] = await rows_of(harness, "view")
+    assert (row["n"], status.kept, len(status.partial), status.late) == {
+        "outage": (2, 1, 0, 0),
+        "first build": (1, 0, 1, 0),
+        "written in the outage": (1, 0, 0, 1),
+    }[case]
+
+
 @pytest.mark.parametrize("field", ["ta", "v"])
 async def test_a_field_that_only_the_documents_show_to_be_no_date_is_an_error(harness, daemon, field):
     await stock(harness.db)

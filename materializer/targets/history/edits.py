@@ -198,6 +198,7 @@ class Edit:
         if rule is None:
             return Horizon.at(right_at, None, floors, None)
         leeway = self.plan.shortest_life - rule.after if self.plan.shortest_life else _GRACE
+        leeway -= 1  # as in `expired_by`
         expired = Timestamp(max(self.now.time - max(int(min(leeway, self.now.time)), 0), 0), 0)
         return Horizon.at(max(right_at, expired), rule, floors, self.plan.zone)
 
