@@ -213,17 +213,16 @@ async def test_a_target_and_its_tables_can_be_sharded_while_the_view_runs(harnes
         for _ in range(20):
             await shop.write(db, random)
         await shop.check_all(harness, copies)
+    # Each shard logs its part of a commit at its own time, so a successor that replays one can take it for a
+    # write by hand, and rebuild. This moves the views' time past their last commit.
+    await shop.check_all(harness, copies)
     await harness.stop()
     successor = await harness.start()
     await harness.views.refresh(copies, timeout=PATIENCE)
     await shop.check_all(harness, copies)
     assert {copy.resets for copy in copies.values()} == {1}
     assert not metric(daemon, "fallbacks_total") + metric(daemon, "failures_total")
-    # Each shard logs its part of a commit at its own time, so a successor can take one for a write by hand.
-    assert metric(successor, "fallbacks_total") == metric(
-        successor, "fallbacks_total", reason="target_changed"
-    )
-    assert not metric(successor, "failures_total")
+    assert not metric(successor, "fallbacks_total") + metric(successor, "failures_total")
 
 
 @pytest.mark.soak
