@@ -1,5 +1,6 @@
 """Deciding what a definition means for the rows that its target has. `apply` and the daemon both ask here."""
 
+import math
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -13,7 +14,7 @@ from materializer.pipeline.stages import REPLACERS, Pipeline, name_of
 from materializer.plan import Plan
 from materializer.records import TARGETS
 from materializer.targets.freeze_record import floors_under
-from materializer.targets.freezing import Horizon
+from materializer.targets.freezing import Horizon, expired_by
 from materializer.targets.history.migration import Migration, digest_of_stages, pending
 from materializer.targets.history.record import History, shape_of, top_level
 from materializer.targets.history.stored import StoredRows
@@ -198,8 +199,8 @@ class Edit:
         if rule is None:
             return Horizon.at(right_at, None, floors, None)
         leeway = self.plan.shortest_life - rule.after if self.plan.shortest_life else _GRACE
-        leeway -= 1  # as in `expired_by`
-        expired = Timestamp(max(self.now.time - max(int(min(leeway, self.now.time)), 0), 0), 0)
+        second = min(max(expired_by(self.now, leeway) / 1000, 0), self.now.time)
+        expired = Timestamp(math.ceil(second), 0)
         return Horizon.at(max(right_at, expired), rule, floors, self.plan.zone)
 
 
