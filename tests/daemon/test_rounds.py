@@ -1,6 +1,7 @@
 """What views that step at the same moment share, and how rounds are spaced."""
 
 import pytest
+from pymongo.read_concern import ReadConcern
 
 from materializer.daemon.budget import Budget, avoidable
 from materializer.engine.committer import Committer
@@ -83,7 +84,9 @@ async def test_a_small_step_writes_no_status_until_a_client_waits(harness, db):
     await harness.check(await harness.declare(TOTALS))
     await harness.stop()
     await harness.start(lease="1s")
-    statuses, daemons = db["materializer.status"], db["materializer.daemons"]
+    statuses = db["materializer.status"]
+    # A client reads from a snapshot, which holds a heartbeat only once a majority has it.
+    daemons = db.get_collection("materializer.daemons", read_concern=ReadConcern("majority"))
     term = (await eventually(lambda: db["materializer.leases"].find_one({"holder": {"$ne": None}})))["term"]
     before = await eventually(lambda: statuses.find_one({"term": term}))
     async with db.client.start_session() as session:

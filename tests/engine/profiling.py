@@ -5,6 +5,9 @@ from dataclasses import dataclass
 
 from tests.support.harness import PATIENCE
 
+UNSWEPT = {"lease": "1h"}
+"""Settings for a daemon whose counts are compared. One lease after its start, it reads about five documents
+for each view to look for old tombstones, and that would fall in one count and not in the other."""
 _NOT_OF_A_VIEW = "ticks|daemons|status|leases|views|requests"
 
 

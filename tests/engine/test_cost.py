@@ -8,7 +8,7 @@ from random import Random
 import pytest
 
 from tests.engine.nested_views import nested_view
-from tests.engine.profiling import counting, settled
+from tests.engine.profiling import UNSWEPT, counting, settled
 from tests.engine.random_writes import COLLECTIONS
 from tests.engine.shapes import OF_JOINS, OF_ORDERS, change_an_order, change_what_is_joined, soon
 from tests.engine.shapes import fill as fill_shop
@@ -48,7 +48,7 @@ async def costs_at_both_sizes(uri, client, views, fill, write, *, checked=True):
                 await harness.declare(name=name, min_interval=0, debounce=0.3, **view)
                 for name, view in fields.items()
             ]
-            daemon = await harness.start()
+            daemon = await harness.start(**UNSWEPT)
             async with counting(harness) as reads:
                 await write(harness.db)
             costs.append(reads.count)

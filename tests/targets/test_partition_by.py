@@ -5,7 +5,7 @@ from bson import Binary, ObjectId
 
 from materializer import Forbidden, ViewError, ViewStorage
 from storage import DocumentStorage
-from tests.engine.profiling import counting
+from tests.engine.profiling import UNSWEPT, counting
 from tests.support.harness import PATIENCE, metric
 from tests.support.oracle import Copy, aggregate, assert_same_rows, for_partition
 
@@ -124,7 +124,7 @@ async def test_a_write_costs_the_same_with_ten_times_the_tenants(harness):
     await stock(db, range(10))
     for name, pipeline in LOCAL.items():
         await declare(harness, name, pipeline, [])
-    await harness.start()
+    await harness.start(**UNSWEPT)
     for amount in (7, 8):
         async with (
             counting(harness) as reads,
