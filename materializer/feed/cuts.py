@@ -25,6 +25,8 @@ from storage.values import raw
 
 _CONTROL = (VIEWS, REQUESTS, LEASES, DAEMONS, TICKS)
 
+_Transaction: TypeAlias = tuple[Any, int | None]
+"""A session and a number, which are both None for a write outside a transaction."""
 AreVisible: TypeAlias = Callable[[Sequence[Document]], Awaitable[bool]]
 """Whether the documents of these insert events are in the snapshot at the time that the events share."""
 
@@ -113,7 +115,10 @@ class Cutter:
         self._are_visible = are_visible
         self._sharded = sharded
         self._max_ids = max(max_ids, MAX_IDS)
-        self._marked: set[tuple[Any, int]] = set()
+        self._marked: set[_Transaction] = set()
+        self._suspects: defaultdict[str, set[_Transaction]] = defaultdict(set)
+        """Who wrote to each of the `tampered`. Each shard logs its part of a transaction at its own time, so
+        the marker may be yet to come."""
         self._inserts: list[Document] = []
         """The latest inserts outside transactions, which share one time."""
         self.open = Cut(after, after)
@@ -147,7 +152,11 @@ class Cutter:
     def cut(self, time: Timestamp) -> Cut:
         cut, self.open = self.open, Cut(time, time)
         cut.time = time
+        for collection, writers in self._suspects.items():
+            if writers <= self._marked:
+                del cut.tampered[collection]
         self._marked.clear()
+        self._suspects.clear()
         return cut
 
     def part(self, time: Timestamp) -> Cut | None:
@@ -206,6 +215,8 @@ class Cutter:
             touched.in_sharded_transaction |= self._sharded and session is not None
         if (collection in self._wanted.targets or owner_of_table(collection)) and not proper:
             self._note(self.open.tampered, event)
+            if self._sharded:
+                self._suspects[collection].add((session, event.get("txn")))
 
     def _note(self, collections: dict[str, Touched], event: Document) -> Touched:
         touched = collections.get(event["in"])

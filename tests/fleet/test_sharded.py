@@ -197,25 +197,26 @@ async def test_a_partitioned_target_can_be_sharded_by_its_partition_field(harnes
     assert metric(daemon, "failures_total") == 0
 
 
-@pytest.mark.soak
-@pytest.mark.timeout(900)
-async def test_a_target_and_its_tables_can_be_sharded_while_the_view_runs(harness, db):
-    random = Random(5)
-    copies, daemon = await some_views(harness, "extremes", "joined")
+async def spread_rows_and_tables(db, targets):
     tables = [name for name in await db.list_collection_names() if name.startswith(TABLES)]
-    for name, field in (*((target, "_key") for target in copies), *((table, "_id") for table in tables)):
+    for name, field in (*((target, "_key") for target in targets), *((table, "_id") for table in tables)):
         await db[name].create_index({field: "hashed"})
         await db.client.admin.command("shardCollection", db[name].full_name, key={field: "hashed"})
         await db.client.admin.command("split", db[name].full_name, middle={field: Int64(0)})
         bounds = [{field: Int64(0)}, {field: MaxKey()}]
         await db.client.admin.command("moveChunk", db[name].full_name, bounds=bounds, to="shard1")
+
+
+@pytest.mark.soak
+@pytest.mark.timeout(900)
+async def test_a_target_and_its_tables_can_be_sharded_while_the_view_runs(harness, db):
+    random = Random(5)
+    copies, daemon = await some_views(harness, "extremes", "joined")
+    await spread_rows_and_tables(db, copies)
     for _ in range(3):
         for _ in range(20):
             await shop.write(db, random)
         await shop.check_all(harness, copies)
-    # Each shard logs its part of a commit at its own time, so a successor that replays one can take it for a
-    # write by hand, and rebuild. This moves the views' time past their last commit.
-    await shop.check_all(harness, copies)
     await harness.stop()
     successor = await harness.start()
     await harness.views.refresh(copies, timeout=PATIENCE)
@@ -223,6 +224,32 @@ async def test_a_target_and_its_tables_can_be_sharded_while_the_view_runs(harnes
     assert {copy.resets for copy in copies.values()} == {1}
     assert not metric(daemon, "fallbacks_total") + metric(daemon, "failures_total")
     assert not metric(successor, "fallbacks_total") + metric(successor, "failures_total")
+
+
+@pytest.mark.soak
+@pytest.mark.timeout(900)
+async def test_a_successor_tells_a_commit_across_shards_from_a_transaction_by_hand(harness, db):
+    """Each shard logs its part of a commit at its own time, so the rows can come before their marker."""
+    await db.orders.insert_many({"_id": n, "customer": n, "amount": 0} for n in range(20))
+    copy = await harness.declare([{"$group": {"_id": "$customer", "most": {"$max": "$amount"}}}])
+    await harness.start()
+    await harness.check(copy)
+    await spread_rows_and_tables(db, ["view"])
+    await harness.check(copy)
+    for amount in range(1, 9):
+        await db.orders.update_many({}, {"$set": {"amount": amount}})
+        await eventually(lambda amount=amount: db.view.find_one({"most": amount}))
+        await harness.stop()
+        successor = await harness.start()
+        await harness.check(copy)
+        assert not metric(successor, "fallbacks_total")
+
+    await harness.stop()
+    async with db.client.start_session() as session, await session.start_transaction():
+        await db.view.update_many({}, {"$set": {"most": -1}}, session=session)
+    successor = await harness.start()
+    await harness.check(copy)
+    assert metric(successor, "fallbacks_total", reason="target_changed") == 1
 
 
 @pytest.mark.soak
