@@ -40,7 +40,8 @@ def set_again(pipeline):
     return {field for field, stages in touched.items() if stages > 1}
 
 
-async def try_out(uri, client, views, random, rounds, *, builds=False, arrays=True, **conditions):
+async def try_out(uri, client, views, random, rounds, *, builds=False, arrays=True, adapt=None, **conditions):
+    """`adapt` is given the database and the shapes of its documents, before there are any."""
     views = [{"_id": f"view{number}", "source": "orders", **view} for number, view in enumerate(views)]
     db = client[f"test_{uuid.uuid4().hex[:12]}"]
     for name in COLLECTIONS:
@@ -56,6 +57,8 @@ async def try_out(uri, client, views, random, rounds, *, builds=False, arrays=Tr
         await db.orders.insert_many({"_id": 100 + n, "org": tenant} for n, tenant in enumerate(TENANTS))
         for each in shapes.values():
             each.fields["org"] = lambda: random.choice([*TENANTS, "t", "t", 5.0, ["t", 5], None])
+    if adapt:
+        await adapt(db, shapes)
     trial = Trial(harness, shapes, random, resetting=resetting)
     try:
         await trial.run(views, rounds, **conditions)

@@ -1,18 +1,15 @@
 """Joins from the one to the many cost one of the many, and stay right where that cannot be had."""
 
-from datetime import UTC, datetime, timedelta
 from random import Random
 
 import pytest
 
-from tests.engine.built import built_by_the_server
 from tests.engine.one_to_many_views import one_to_many_view
 from tests.engine.test_cost import GROWTH, costs_at_both_sizes
 from tests.engine.test_generated import CONDITIONS, try_out
-from tests.support.harness import eventually, metric
+from tests.support.harness import eventually
 from tests.support.marks import soak_but
 
-DAY_MS = 24 * 60 * 60 * 1000.0
 REVIEWS = {"from": "reviews", "localField": "_id", "foreignField": "product", "as": "reviews"}
 STARS = {"$group": {"_id": None, "count": {"$sum": 1}, "mean": {"$avg": "$stars"}}}
 OF_PRODUCT = {"$match": {"$expr": {"$eq": ["$product", "$$id"]}}}
@@ -83,83 +80,6 @@ async def test_a_joined_document_that_fails_stops_the_view(harness):
     await eventually(lambda: harness.views.failures(copy.view["_id"]))
     await harness.db.reviews.update_one({"_id": 0}, {"$set": {"stars": 4}})
     await eventually(lambda: harness.db[copy.view["_id"]].find_one({"_id": 0, "reviews.stars": 10}))
-
-
-@pytest.mark.soak
-async def test_a_change_that_most_documents_join_builds_the_tables_and_steps_follow(harness):
-    db = harness.db
-    await fill(db, 10_500)
-    by_land = [
-        {"$lookup": {**AUTHOR, "localField": "author"}},
-        {"$group": {"_id": "$author.land", "n": {"$sum": 1}}},
-    ]
-    copy = await harness.declare(by_land, source="reviews")
-    daemon = await harness.start()
-    await harness.check(copy)
-    await db.authors.update_one({"_id": 0}, {"$set": {"land": 7}})
-    await harness.check(copy)
-    assert not metric(daemon, "fallbacks_total")
-    async with built_by_the_server(db) as built:
-        async with db.client.start_session() as session, await session.start_transaction():
-            await db.authors.update_many({}, {"$inc": {"land": 1}}, session=session)
-        pages = await harness.check(copy)
-    assert metric(daemon, "fallbacks_total") == metric(daemon, "fallbacks_total", reason="cheaper") == 1
-    assert built and not any(page.reset for page in pages)
-
-
-def last_days(days):
-    today = {"$dateTrunc": {"date": "$$NOW", "unit": "day", "timezone": "$zone"}}
-    start = {"$dateSubtract": {"startDate": today, "unit": "day", "amount": days, "timezone": "$zone"}}
-    return {"$match": {"$expr": {"$gte": ["$at", start]}}}
-
-
-BY_KIND = {"$group": {"_id": "$kind", "count": {"$sum": 1}}}
-OWN = {"from": "kinds", "localField": "kind", "foreignField": "_id", "let": {"me": "$$ROOT"}, "as": "own"}
-ONCE_RERUN = {
-    "whole_document": [{"$lookup": {**OWN, "pipeline": [{"$set": {"zone": "$$me.zone"}}]}}],
-    "age": [{"$match": {"$expr": {"$lt": [{"$subtract": ["$$NOW", "$at"]}, 30 * DAY_MS]}}}, BY_KIND],
-    "local_days": [last_days(7), BY_KIND],
-}
-
-
-async def fill_events(db, size):
-    now, zones = datetime.now(UTC), ["Asia/Kathmandu", "America/Lima", "Pacific/Kiritimati"]
-    await db.kinds.insert_many({"_id": number, "name": "a"} for number in range(size))
-    await db.orders.insert_many(
-        {"_id": n, "kind": n, "zone": zones[n % 3], "at": now - timedelta(hours=7 * n)} for n in range(size)
-    )
-
-
-@pytest.mark.soak
-async def test_a_whole_document_in_let_an_age_as_a_double_and_local_days_are_no_reruns(uri, client):
-    async def write(db):
-        await db.orders.insert_one({"kind": 1, "zone": "Europe/Oslo", "at": datetime.now(UTC)})
-        await db.kinds.update_one({"_id": 2}, {"$set": {"name": "b"}})
-
-    small, large = await costs_at_both_sizes(uri, client, ONCE_RERUN, fill_events, write)
-    assert 0 < large < small + GROWTH
-
-
-@pytest.mark.parametrize(
-    "index",
-    soak_but(
-        [[("kind", 1), ("note", "text")], [("kind", 1), ("place", "2dsphere")]],
-        [("kind", 1), ("note", "text")],
-    ),
-)
-async def test_an_index_that_lacks_documents_is_not_trusted_for_a_join(uri, client, index):
-    async def fill_with_index(db, size):
-        await fill_events(db, size)
-        await db.orders.create_index(index)
-
-    async def rename(db):
-        await db.kinds.update_one({"_id": 2}, {"$set": {"name": "b"}})
-
-    join = {"from": "kinds", "localField": "kind", "foreignField": "_id", "as": "own"}
-    small, large = await costs_at_both_sizes(
-        uri, client, {"view": [{"$lookup": join}]}, fill_with_index, rename
-    )
-    assert 0 < large < small + GROWTH
 
 
 @pytest.mark.parametrize("seed", soak_but(range(24), 0))

@@ -183,6 +183,26 @@ def test_time_changes_a_document_s_output_only_when_a_limit_passes_its_value(ben
     assert crossings >= 10
 
 
+@pytest.mark.parametrize("unit", ["day", "week", "month"])
+def test_a_bound_in_a_document_s_own_zone_turns_at_the_very_second_of_its_midnight(bench, unit):
+    random, named = Random(1), ["UTC", "Asia/Kathmandu", "America/Havana", "Australia/Lord_Howe"]
+    zones = [
+        *named,
+        *(f"{random.choice('+-')}{random.randrange(15):02}:{minutes:02}" for minutes in range(60)),
+    ]
+    documents = [
+        {"zone": zone, "at": datetime(2024, 1, 1, second=1) + timedelta(hours=random.randrange(10**5))}
+        for zone in zones
+    ]
+    is_recent = {"$gte": ["$at", {"$dateTrunc": {"date": "$$NOW", "unit": unit, "timezone": "$zone"}}]}
+    bounds = bounds_in({"$match": {"$expr": is_recent}})
+    assert bounds
+    for bound in bounds:
+        around = [at_time(is_recent, {"$add": ["$turn", ahead]}) for ahead in (-1000, 0)]
+        rows = bench.on(documents, [{"$set": {"turn": bound.value}}, {"$set": {"around": around}}])
+        assert [row["around"] for row in rows] == [[True, False]] * len(zones)
+
+
 def test_a_limit_that_is_said_only_to_rise_never_falls(bench):
     """The times pass the end of March, with a change of summer time, and the ends of months."""
     random, falling, rising = Random(1), 0, 0

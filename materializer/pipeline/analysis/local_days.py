@@ -11,8 +11,8 @@ from materializer.pipeline.expressions import map_texts, variables_in
 _NOW = "$$NOW"
 _DAYS = ("day", "week", "month", "quarter", "year")
 _EVEN_UNITS = ("millisecond", "second", "minute", "hour", "day", "week")
-_SLOT_MS, _FIRST_SLOT, _HALVINGS = 900_000, 1_753_152, 23
-"""Every zone's midnight is on a quarter of an hour. These cover the years 2020 to 2259."""
+_SLOT_MS, _FIRST_SLOT, _HALVINGS = 60_000, 26_297_280, 27
+"""A zone can be any offset in whole minutes, such as "+01:10". These cover the years 2020 to 2274."""
 
 
 def turning_times(one: Any, other: Any) -> list[Any]:
