@@ -23,12 +23,15 @@ from materializer.pipeline.analysis.bounds import Bound, at_time, bounds_in, onl
 from materializer.pipeline.analysis.origin import origin
 from materializer.pipeline.expressions import field_path
 from materializer.pipeline.stages import Pipeline, Stage
+from materializer.pipeline.tags import TAG
 from storage.server.driver import Document
 from storage.values import raw
 from storage.values.raw import Key, Tagged
 
 _RANGED = frozenset({raw.DATE, raw.INT, raw.LONG, raw.DOUBLE, raw.DECIMAL, raw.TEXT, raw.OBJECT_ID})
 """Between two values of such a type lie only values that a range query finds."""
+_AHEAD = f"ahead{TAG}"
+"""A variable that no limit binds itself."""
 _HORIZONS = (60, 3600, 86400)
 """Seconds. A limit such as "a month ago" can also move backwards, so every second ahead has to be tried."""
 
@@ -68,10 +71,8 @@ class TimeBound(Timer):
             for name, value in (await self._neighbours(context, limit)).items()
         }
         stays = {"$and": [_stays(limit, place) for place, limit in enumerate(self.limits)]}
-        firsts = [
-            {"$first": {"$filter": {"input": {"$range": [1, end]}, "cond": {"$not": stays}, "limit": 1}}}
-            for end in horizons
-        ]
+        moving = {"as": _AHEAD, "cond": {"$not": stays}, "limit": 1}
+        firsts = [{"$first": {"$filter": {"input": {"$range": [1, end]}, **moving}}} for end in horizons]
         given = raw.document({**known, b"now": raw.tagged(DatetimeMS(1000 * now))})
         wait = {"$replaceWith": {"seconds": {"$ifNull": [*firsts, horizons[-1]]}}}
         [found] = await context.read(Query(None, later=[wait], documents=[given]))
@@ -144,12 +145,12 @@ def _clock(draft: Draft, bound: Bound, limits: list[Any]) -> TimeBound:
 
 
 def _stays(limit: Any, place: int) -> Document:
-    """Whether, `$$this` seconds from now, the limit has reached no stored value."""
+    """Whether, `_AHEAD` seconds from now, the limit has reached no stored value."""
     now, low, high = (f"${name}{place}" for name in ("limit", "low", "high"))
     is_inside = [
         {"$eq": [{"$type": "$$then"}, {"$type": now}]},
         {"$or": [{"$eq": [{"$type": low}, "missing"]}, {"$lt": [low, "$$then"]}]},
         {"$or": [{"$eq": [{"$type": high}, "missing"]}, {"$lt": ["$$then", high]}]},
     ]
-    then = at_time(limit, {"$add": ["$now", {"$multiply": ["$$this", 1000]}]})
+    then = at_time(limit, {"$add": ["$now", {"$multiply": [f"$${_AHEAD}", 1000]}]})
     return {"$let": {"vars": {"then": then}, "in": {"$or": [{"$eq": ["$$then", now]}, {"$and": is_inside}]}}}

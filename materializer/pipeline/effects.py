@@ -95,6 +95,13 @@ def discarded(stage: Stage, fields: Iterable[str]) -> list[str]:
     return [field for field in fields if field in gone]
 
 
+def meets_other_documents(stage: Stage) -> bool:
+    """Whether a field's name, in this stage or after it, may be of a document that no earlier stage gave."""
+    kind = kind_of(stage)
+    adds_its_own = kind.multiplies and not kind.is_row_local
+    return adds_its_own or "restrictSearchWithMatch" in stage.get("$graphLookup", ())
+
+
 def is_nested(field: str, value: Any) -> bool:
     """Whether an entry of a projection changes the inside of an existing field, rather than replacing it."""
     return "." in field or is_object(value)

@@ -2,6 +2,7 @@
 
 from contextlib import AsyncExitStack
 from datetime import UTC, datetime, timedelta
+from itertools import product
 
 import pytest
 from bson import Timestamp
@@ -56,6 +57,25 @@ async def test_rows_leave_at_their_time_with_no_write_and_the_view_then_sleeps(h
 
     await eventually(has_passed)
     assert metric(daemon, "runs_total") == runs
+
+
+@pytest.mark.soak
+async def test_a_row_leaves_at_its_time_whatever_variables_its_limit_binds(harness, daemon):
+    ago = {"$subtract": ["$$NOW", "$$this"]}
+    limits = [
+        {"$max": {"$map": {"input": [0, 1], "in": ago}}},
+        {"$reduce": {"input": [1, 0], "initialValue": None, "in": {"$max": ["$$value", ago]}}},
+        {"$let": {"vars": {"this": 0, "then": 0}, "in": {"$add": [ago, "$$then"]}}},
+    ]
+    await harness.db.orders.insert_one({"_id": 1, "due": soon(10**6)})
+    copies = [
+        await harness.declare([{"$match": {"$expr": {"$gt": ["$due", limit]}}}], f"view{number}")
+        for number, limit in enumerate(limits)
+    ]
+    await settled(harness)
+    await harness.db.orders.insert_one({"_id": 2, "due": soon(AHEAD)})
+    for count, copy in product((2, 1), copies):
+        await rows_once(copy, count)
 
 
 @pytest.mark.soak

@@ -3,7 +3,7 @@
 import doctest
 from collections import Counter
 from datetime import datetime, timedelta
-from itertools import pairwise, takewhile
+from itertools import pairwise, product, takewhile
 from random import Random
 
 import bson
@@ -22,6 +22,7 @@ from materializer.pipeline.analysis.order import order_shows
 from materializer.pipeline.analysis.origin import origin
 from materializer.pipeline.analysis.stamps import stamps, without_field
 from materializer.pipeline.analysis.time_slices import time_slice
+from materializer.pipeline.expressions import map_texts
 from materializer.pipeline.stages import ROW_LOCAL, kind_of, name_of
 from materializer.plan import rewrites
 from materializer.plan.order import last_order
@@ -201,6 +202,48 @@ def test_a_bound_in_a_document_s_own_zone_turns_at_the_very_second_of_its_midnig
         around = [at_time(is_recent, {"$add": ["$turn", ahead]}) for ahead in (-1000, 0)]
         rows = bench.on(documents, [{"$set": {"turn": bound.value}}, {"$set": {"around": around}}])
         assert [row["around"] for row in rows] == [[True, False]] * len(zones)
+
+
+@pytest.mark.parametrize(
+    ("zone", "change"),
+    [
+        ("America/Nuuk", datetime(2025, 3, 30)),  # skips the hour before midnight
+        ("America/Nuuk", datetime(2025, 10, 26)),
+        ("America/Santiago", datetime(2025, 9, 7)),  # skips the hour after midnight
+        ("America/Santiago", datetime(2025, 4, 6)),  # repeats the hour before midnight
+        ("America/Havana", datetime(2025, 11, 2)),  # has two midnights
+        ("Africa/Cairo", datetime(2025, 10, 31)),
+        ("Australia/Lord_Howe", datetime(2025, 10, 5)),  # moves by half an hour
+        ("Europe/Berlin", datetime(2025, 3, 30)),
+    ],
+)
+@pytest.mark.parametrize("unit", ["day", "week", "month"])
+def test_a_count_of_local_days_changes_only_when_a_limit_passes_whatever_the_summer_time(
+    bench, zone, change, unit
+):
+    times = [change + timedelta(minutes=30 * n) for n in range(-9 * 48, 9 * 48)]
+    values = [change + timedelta(hours=12 * n, minutes=10) for n in (*range(-36, 36), -70, 70)]
+    crossings = 0
+    for ends, count in product([("$at", "$$NOW"), ("$$NOW", "$at")], [-1, 0, 1]):
+        units = {"startDate": ends[0], "endDate": ends[1], "unit": unit, "timezone": zone}
+        order = {"$cmp": [{"$dateDiff": units}, count]}
+        limits = [bound.limit for bound in bounds_in({"$match": {"$expr": order}})]
+        of_each = {
+            "$map": {
+                "input": values,
+                "in": map_texts(order, lambda text: "$$this" if text == "$at" else text),
+            }
+        }
+        found = {"$project": at_time({"limits": limits, "orders": of_each}, "$now")}
+        for then, now in pairwise(bench.on([{"now": time} for time in times], [found])):
+            passed = [
+                sorted(pair) for pair in zip(then["limits"], now["limits"], strict=True) if len(set(pair)) > 1
+            ]
+            for value, *orders in zip(values, then["orders"], now["orders"], strict=True):
+                if orders[0] != orders[1]:
+                    assert any(low <= value <= high for low, high in passed), (order, value, then["limits"])
+                    crossings += 1
+    assert crossings or unit == "month"
 
 
 def test_a_limit_that_is_said_only_to_rise_never_falls(bench):

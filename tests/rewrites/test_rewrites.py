@@ -4,9 +4,11 @@ import doctest
 import importlib
 import pkgutil
 from datetime import timedelta
+from itertools import product
 from random import Random
 
 import pytest
+from bson import json_util
 from pymongo.errors import OperationFailure
 
 from materializer.operators.base.queries import HORIZON
@@ -59,6 +61,49 @@ def test_a_rewrite_keeps_the_result(bench, cases, name):
     assert len(changed) >= 5
     for case, pipeline in changed:
         assert same_rows(bench.run(rewrites.guards_first(pipeline)), case.rows, case.has_bags), case.pipeline
+
+
+_SEARCH = {
+    "from": "shops",
+    "startWith": "$_id",
+    "connectFromField": "c",
+    "connectToField": "_id",
+    "as": "path",
+}
+OTHER_DOCUMENTS = {
+    "$densify": {"field": "_id", "range": {"step": 1, "bounds": "full"}},
+    "$unionWith": {"coll": "shops", "pipeline": [{"$project": {"all": 1}}]},
+    "$graphLookup": {**_SEARCH, "restrictSearchWithMatch": {"$expr": {"$gt": [{"$size": "$all"}, 2]}}},
+    "$lookup": {"from": "shops", "pipeline": [{"$project": {"n": {"$size": "$all"}}}], "as": "path"},
+}
+
+
+@pytest.mark.parametrize("name", OTHER_DOCUMENTS)
+def test_a_rewrite_of_an_array_s_reads_leaves_those_of_other_documents_alone(new_bench, name):
+    bench = new_bench(
+        orders=[{"_id": 0, "c": 0}, {"_id": 2, "c": 2}, {"_id": 4, "c": 2}],
+        shops=[{"_id": n, "c": 2 * (n % 2), "all": [7, 8, 9, 10][: n + 1]} for n in range(4)],
+    )
+
+    def outcome(pipeline):
+        try:
+            return sorted(map(json_util.dumps, bench.run(pipeline)))
+        except OperationFailure as error:
+            return error.code
+
+    starts = [{"$group": {"_id": "$c", "all": {each: "$_id"}}} for each in ("$push", "$addToSet")]
+    starts += [{"$lookup": {"from": "shops", "localField": "c", "foreignField": "c", "as": "all"}}]
+    ends = [{"$slice": ["$all", 3]}], [{"$size": "$all"}], [{"$size": "$all"}, {"$max": "$all.c"}]
+    for start, reads in product(starts, ends):
+        if "$slice" in reads[0] and "$addToSet" in str(start):
+            continue  # the order of a set is open
+        pipeline = [
+            start,
+            {name: OTHER_DOCUMENTS[name]},
+            {"$project": {"path": 1, "read": {"of": reads[0]}, "more": reads[-1]}},
+        ]
+        for rewrite in (rewrites.hoist_partial_reads, rewrites.group_joined_totals):
+            assert outcome(rewrite(pipeline)) == outcome(pipeline), pipeline
 
 
 def test_all_rewrites_together_keep_the_result_whatever_filter_comes_first(bench, cases):

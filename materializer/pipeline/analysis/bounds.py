@@ -181,7 +181,9 @@ def _whole_units(value: Any, units: dict[Any, Any], ahead: int) -> list[Bound]:
         return []
     date = {"$convert": {"input": value, "to": "date", "onError": None}}
     step = {name: each for name, each in units.items() if name != "startOfWeek"}
-    moved = ({"$dateAdd": {"startDate": NOW, **step, "amount": ahead + more}} for more in (0, 1))
+    # Summer time can skip the last hour of a day, and adding days to that hour would give the next day.
+    start = {"$dateTrunc": {"date": NOW, **units}}
+    moved = ({"$dateAdd": {"startDate": start, **step, "amount": ahead + more}} for more in (0, 1))
     return [Bound(date, {"$dateTrunc": {"date": time, **units}}) for time in moved]
 
 

@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any
 
 from materializer.pipeline.analysis.equality import equality_of, leading_matches
-from materializer.pipeline.effects import discarded, passing, paths_read
+from materializer.pipeline.effects import discarded, meets_other_documents, passing, paths_read
 from materializer.pipeline.expressions import WHOLE, map_expressions
 from materializer.pipeline.stages import ROW_LOCAL, Pipeline, Stage, name_of, subpipeline
 
@@ -39,7 +39,7 @@ def _grouped(join: Stage, later: Pipeline) -> Pipeline:
     """The stages as they are, unless they drop the array and read it in no other way."""
     name, totals, changed = join["$lookup"]["as"], list[Any](), []
     for stage in later:
-        if name_of(stage) not in _READING_ONE_DOCUMENT:
+        if name_of(stage) not in _READING_ONE_DOCUMENT or meets_other_documents(stage):
             break
         read = {path[:1] for path in paths_read(_mapped(stage, partial(_replaced, name, lambda *_: None)))}
         if read & {WHOLE, (name,)}:

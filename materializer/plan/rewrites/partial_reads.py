@@ -13,7 +13,7 @@ from typing import Any
 
 from more_itertools import all_equal
 
-from materializer.pipeline.effects import discarded, passing, paths_read
+from materializer.pipeline.effects import discarded, meets_other_documents, passing, paths_read
 from materializer.pipeline.expressions import WHOLE, map_expressions
 from materializer.pipeline.stages import Pipeline, Stage, name_of
 from materializer.plan.rewrites.stable_arrays import sorting_after
@@ -56,7 +56,7 @@ def _read_in_part(is_list: dict[str, bool], later: Pipeline) -> tuple[dict[str, 
     ends: dict[str, int] = {}
     present = is_list
     for number, stage in enumerate(later, 1):
-        if not present or _meets_other_documents(stage):
+        if not present or meets_other_documents(stage):
             break
         masked = map_expressions(
             stage, partial(_replaced, present, lambda field, read: reads[field].append(read))
@@ -67,11 +67,6 @@ def _read_in_part(is_list: dict[str, bool], later: Pipeline) -> tuple[dict[str, 
         present = {field: is_list[field] for field in passing(stage, unread)}
     ends = {field: end for field, end in ends.items() if reads[field] and all_equal(reads[field])}
     return {field: reads[field][0] for field in is_list if field in ends}, ends
-
-
-def _meets_other_documents(stage: Stage) -> bool:
-    """Whether a field's name may mean a field of another collection, in this stage or after it."""
-    return name_of(stage) == "$unionWith" or "restrictSearchWithMatch" in stage.get("$graphLookup", ())
 
 
 def _replaced(is_list: dict[str, bool], by: Callable[[str, Any], Any], expression: Any) -> Any:
