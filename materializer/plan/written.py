@@ -52,7 +52,8 @@ def written(view: Definition, facts: Mapping[str, Facts], scope: dict[str, Any])
         for name in (source, *collections_in(pipeline))
         if any(facts[each].is_storage for each in {name, *under_standard_views({name}, facts)})
     }
-    pipeline, bookkeeping = rewrites.without_bookkeeping(source, rewrites.name_clock(pipeline), storages)
+    pipeline = rewrites.name_clock(rewrites.name_literals(pipeline))
+    pipeline, bookkeeping = rewrites.without_bookkeeping(source, pipeline, storages)
     return Written(source, pipeline, unconfined, bookkeeping)
 
 

@@ -35,7 +35,7 @@ REWRITES = {
     "group_joined_totals": lambda stages, facts: rewrites.group_joined_totals(rewrites.name_current(stages)),
     "inline": lambda stages, facts: rewrites.inline("orders", stages, facts)[1],
 }
-TESTED_APART = {"Lifting", "leave_out_frozen", "name_clock", "without_bookkeeping"}
+TESTED_APART = {"Lifting", "leave_out_frozen", "name_clock", "name_literals", "without_bookkeeping"}
 
 
 def inlined(case, bench):

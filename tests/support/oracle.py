@@ -215,7 +215,7 @@ def with_now(value, time, *, is_expression=True):
     """`$$NOW` is the time that the view is read at. In a query, outside `$expr`, it is only a text."""
     if isinstance(value, list):
         return [with_now(item, time, is_expression=is_expression) for item in value]
-    if isinstance(value, dict) and "$literal" not in value:
+    if isinstance(value, dict) and value.keys().isdisjoint({"$literal", "$const"}):
         inside = {"$match": False, "$expr": True}
         return {k: with_now(v, time, is_expression=inside.get(k, is_expression)) for k, v in value.items()}
     return time if is_expression and value == "$$NOW" else value

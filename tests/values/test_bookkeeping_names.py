@@ -3,6 +3,7 @@
 import pytest
 
 from storage import DocumentStorage
+from tests.support.harness import PATIENCE
 from tests.values.watching import Watched
 
 OWN = {"_key": "abc", "_seq": 7, "_ord": [1], "_kid": None, "_kpf": 1.5, "_json": "{}", "_gen": 2}
@@ -51,3 +52,44 @@ async def test_a_source_that_becomes_a_storage_later_has_its_bookkeeping_left_ou
     await DocumentStorage(db, "orders").set("a", {"_id": "a", "n": 1})
     await harness.check(copy)
     assert copy.rows == {"a": {"_id": "a", "n": 1}}
+
+
+JOIN = {"from": "kept", "localField": "_id", "foreignField": "_id", "as": "j"}
+ONE = [{"$lookup": JOIN}, {"$unwind": "$j"}]
+INNER = {"_id": "a", "_key": "mine", "_seq": 1}
+STORED = {"_id": "a", "inner": INNER}
+BY_DEPTH = [
+    ([*ONE, {"$replaceWith": "$j"}], STORED),
+    ([*ONE, {"$replaceWith": "$j.inner"}], INNER),
+    ([*ONE, {"$replaceWith": {"$mergeObjects": [{"_id": 1}, "$j.inner"]}}], INNER),
+    ([{"$lookup": JOIN}, {"$replaceWith": {"$first": "$j.inner"}}], INNER),
+    ([{"$lookup": JOIN}, {"$set": {"j": {"$first": "$j"}}}, {"$replaceWith": "$j.inner"}], INNER),
+    ([*ONE, {"$set": {"j": "$j.inner"}}, {"$replaceWith": "$j"}], INNER),
+    ([*ONE, {"$group": {"_id": 1, "all": {"$first": "$$ROOT"}}}, {"$replaceWith": "$all.j"}], STORED),
+    ([*ONE, {"$group": {"_id": 1, "all": {"$first": "$$ROOT"}}}, {"$replaceWith": "$all.j.inner"}], INNER),
+    ([*ONE, {"$set": {"x.y": {"z": "$j"}}}, {"$replaceWith": "$x.y"}, {"$replaceWith": "$z"}], STORED),
+    (
+        [
+            {"$lookup": {**JOIN, "pipeline": [{"$project": {"me": "$$ROOT"}}]}},
+            ONE[1],
+            {"$replaceWith": "$j.me"},
+        ],
+        STORED,
+    ),
+    (
+        [{"$match": {"_id": 0}}, {"$unionWith": {"coll": "orders", "pipeline": ONE}}, {"$replaceWith": "$j"}],
+        STORED,
+    ),
+]
+
+
+async def test_only_the_top_of_a_joined_storage_s_document_has_bookkeeping(harness, db):
+    await db.orders.insert_one({"_id": "a"})
+    await DocumentStorage(db, "kept").set("a", STORED)
+    copies = [await harness.declare(pipeline, f"view{n}") for n, (pipeline, _) in enumerate(BY_DEPTH)]
+    await harness.start()
+    for copy in copies:
+        copy.checked = False
+        await harness.views.wait(copy.view["_id"], timeout=PATIENCE)
+        await copy.pull()
+    assert [list(copy.rows.values()) for copy in copies] == [[row] for _, row in BY_DEPTH]

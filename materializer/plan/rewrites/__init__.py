@@ -7,7 +7,7 @@ from materializer.plan.rewrites.inline import inline
 from materializer.plan.rewrites.joined_totals import group_joined_totals
 from materializer.plan.rewrites.partial_reads import hoist_partial_reads
 from materializer.plan.rewrites.per_partition import Lifting
-from materializer.plan.rewrites.plain_variables import name_clock, name_current
+from materializer.plan.rewrites.plain_variables import name_clock, name_current, name_literals
 from materializer.plan.rewrites.spelled_groups import spell_out_groups
 from materializer.plan.rewrites.stable_arrays import stabilise_arrays
 from materializer.plan.rewrites.stable_order import stabilise_order
@@ -23,6 +23,7 @@ __all__ = [
     "leave_out_frozen",
     "name_clock",
     "name_current",
+    "name_literals",
     "order_joins",
     "order_sources",
     "spell_out_fills",

@@ -115,10 +115,10 @@ class Lifting:
         given = {"$documents": [{"start": "$$start"}]}
         around = {
             "let": {"start": spec["startWith"], VARIABLE: _OWN},
-            "pipeline": [given, *search],
-            "as": _OUT,
+            "pipeline": [given, *search, {"$unwind": "$found"}, {"$replaceWith": "$found"}],
+            "as": spec["as"],
         }
-        return [{"$lookup": around}, {"$set": {spec["as"]: {"$first": f"${_OUT}.found"}}}, {"$unset": _OUT}]
+        return [{"$lookup": around}]
 
     def _confined(self, pipeline: Pipeline) -> Pipeline:
         """Confine stages to the one partition that is in the variable."""
@@ -216,6 +216,9 @@ def _windowed(name: str, spec: dict[str, Any]) -> dict[str, Any] | None:
             }
         return {**spec, "partitionByFields": [*fields, PARTITION]} if fields and bounds != "full" else None
     own = {f"f{n}": f"${field}" for n, field in enumerate(fields)} if fields else spec.get("partitionBy")
+    if own is not None and not fields:  # the server refuses an array there, but not one inside our document
+        failing = {"$toInt": {"$concat": ["A window cannot be partitioned by an ", {"$type": "$$it"}]}}
+        own = {"$let": {"vars": {"it": own}, "in": {"$cond": [{"$isArray": "$$it"}, failing, "$$it"]}}}
     rest = {field: value for field, value in spec.items() if field != "partitionByFields"}
     return {**rest, "partitionBy": {PARTITION: _OWN, "k": {"$ifNull": [own, None]}}}
 

@@ -1,4 +1,4 @@
-"""Giving `$$CURRENT` one meaning, and the clock one name, so that no analysis needs to know another.
+"""Giving `$$CURRENT` one meaning, and the clock and literals one name, so that no analysis needs another.
 
 >>> name_current([{"$set": {"n": {"$let": {"vars": {"CURRENT": "$item"}, "in": "$price"}}}}])
 [{'$set': {'n': {'$let': {'vars': {'materializer_current': '$item'}, 'in': '$$materializer_current.price'}}}}]
@@ -25,11 +25,26 @@ def name_clock(pipeline: Pipeline) -> Pipeline:
     return _everywhere(pipeline, _with_now)
 
 
+def name_literals(pipeline: Pipeline) -> Pipeline:
+    """The server also takes `$const` for `$literal`, and prints it in `explain`."""
+    return _everywhere(pipeline, _with_literals)
+
+
 def _everywhere(pipeline: Pipeline, change: Callable[[Any], Any]) -> Pipeline:
     return [
         map_subpipelines(map_expressions(stage, change), lambda inner: _everywhere(inner, change))
         for stage in pipeline
     ]
+
+
+def _with_literals(expression: Any) -> Any:
+    if isinstance(expression, list):
+        return list(map(_with_literals, expression))
+    if not isinstance(expression, dict) or "$literal" in expression:
+        return expression
+    if list(expression) == ["$const"]:
+        return {"$literal": expression["$const"]}
+    return {name: _with_literals(item) for name, item in expression.items()}
 
 
 def _with_now(expression: Any) -> Any:

@@ -9,20 +9,19 @@ from typing import Any
 from materializer.pipeline.effects import fields_set
 from materializer.pipeline.expressions import map_expressions
 from materializer.pipeline.stages import Pipeline, Stage, kind_of, map_subpipelines, parts
+from materializer.pipeline.tags import TAG
 
 _SET_ACCUMULATORS = {"$addToSet", "$setUnion"}
 _SET_EXPRESSIONS = {"$setUnion", "$setIntersection"}
 
 
 def stabilise_arrays(pipeline: Pipeline) -> Pipeline:
-    stages = []
+    stages: list[Stage] = []
     for stage in pipeline:
         stage = map_subpipelines(stage, stabilise_arrays)
         # In a stage with accumulators, a `$setUnion` may be one of them.
-        stages += [
-            stage if kind_of(stage).merges else map_expressions(stage, _with_sorted_sets),
-            *sorting_after(stage),
-        ]
+        stage = stage if kind_of(stage).merges else map_expressions(stage, _with_sorted_sets)
+        stages += _of_window(stage) if "$setWindowFields" in stage else [stage, *sorting_after(stage)]
     return stages
 
 
@@ -33,6 +32,21 @@ def sorting_after(stage: Stage) -> Pipeline:
         if field != "_id" and isinstance(accumulator, dict) and accumulator.keys() & _SET_ACCUMULATORS:
             fields.append(field)
     return [{"$set": {field: _sorted(f"${field}") for field in fields}}] if fields else []
+
+
+def _of_window(stage: Stage) -> Pipeline:
+    """A dotted output goes into each element of an array on its path, so reading it back would nest it."""
+    spec, sorting = stage["$setWindowFields"], sorting_after(stage)
+    sets = sorting[0]["$set"] if sorting else {}
+    twins = {field: f"{TAG}_set{place}" for place, field in enumerate(sets) if "." in field}
+    if not twins:
+        return [stage, *sorting]
+    output = spec["output"] | {twin: spec["output"][field] for field, twin in twins.items()}
+    return [
+        {"$setWindowFields": {**spec, "output": output}},
+        {"$set": sets | {field: _sorted(f"${twin}") for field, twin in twins.items()}},
+        {"$unset": list(twins.values())},
+    ]
 
 
 def _with_sorted_sets(expression: Any) -> Any:

@@ -100,7 +100,7 @@ def _by_partition(stage: Stage) -> Pipeline:
     """A window stage, followed by the order that the server leaves its documents in."""
     name, spec = parts(stage)
     within = {str(spec.get("field")): 1} if name == "$densify" else spec.get("sortBy") or {}
-    partition = {"$mergeObjects": [{"k": partition_of(stage)}]}
+    partition = {"$mergeObjects": [_as_ordered(stage)]}
     read = {path[:1] for path in (*references(partition), *map(path_of, within))}
     if not read & {WHOLE, *((field,) for field in fields_touched(stage))} or name == "$densify":
         return [stage, {"$set": {_TIE: partition}}, {"$sort": {_TIE: 1, **within}}, {"$unset": _TIE}]
@@ -108,6 +108,13 @@ def _by_partition(stage: Stage) -> Pipeline:
     aside = {"$mergeObjects": [{"p": partition, "s": {top_of(path): f"${top_of(path)}" for path in within}}]}
     order = {f"{_TIE}.p": 1, **{f"{_TIE}.s.{path}": way for path, way in within.items()}}
     return [{"$set": {_TIE: aside}}, {name: untagged(spec, _TIE)}, {"$sort": order}, {"$unset": _TIE}]
+
+
+def _as_ordered(stage: Stage) -> dict[str, Any]:
+    """A window's partition. Only the `partitionByFields` of a `$fill` keep missing apart from null."""
+    if fields := stage.get("$fill", {}).get("partitionByFields"):
+        return {f"k{place}": f"${field}" for place, field in enumerate(fields)}
+    return {"k": {"$ifNull": [partition_of(stage), None]}}
 
 
 def _sorting(spec: dict[str, Any], ties: Sequence[str], has_stored_id: bool) -> Pipeline:
