@@ -15,7 +15,7 @@ from bson import DatetimeMS, Timestamp
 from materializer.operators.base.context import Context, Pending
 from materializer.operators.base.description import Description
 from materializer.operators.base.draft import Draft
-from materializer.operators.base.keys import ONLY_KEY, KeyRange, Keys, Selection
+from materializer.operators.base.keys import EVERY_KEY, ONLY_KEY, KeyRange, Keys, Selection
 from materializer.operators.base.node import Node
 from materializer.operators.base.operator import Dirtied, Head
 from materializer.operators.base.queries import Query
@@ -25,6 +25,10 @@ from materializer.pipeline.stages import ROW_LOCAL, Pipeline, collections_in, na
 from materializer.pipeline.tags import TAG, TAGGED_KEY
 from storage.values import raw
 from storage.values.raw import Key
+
+_WITHIN_A_DAY = ("millisecond", "second", "minute", "hour")
+_REPEATED_MS = 3 * 3_600_000
+"""Where the clocks go back across midnight, a day's key is its second midnight, so it starts earlier."""
 
 
 @dataclass(eq=False, kw_only=True)
@@ -54,13 +58,13 @@ class Recent(Head):
         return Keys(keys) if keys else None
 
     def queries(self, selection: Selection, pending: Pending) -> list[Query]:
-        time, stages = self.time_field, self.stages
-        if isinstance(selection, Keys):
-            earliest = DatetimeMS(min(map(_milliseconds, selection.keys)))
-            stages = [{"$match": {time: {"$gte": earliest}}}, *stages]
-        elif selection.after:
-            stages = [{"$match": {time: {"$gt": DatetimeMS(_milliseconds(selection.after))}}}, *stages]
-        if isinstance(selection, Keys) or selection.through:
+        stages = self.stages
+        starts = selection.keys if isinstance(selection, Keys) else list(filter(None, [selection.after]))
+        if starts:
+            is_local = "timezone" in self.slices and self.slices.get("unit") not in _WITHIN_A_DAY
+            earliest = DatetimeMS(min(map(_milliseconds, starts)) - _REPEATED_MS * is_local)
+            stages = [{"$match": {self.time_field: {"$gte": earliest}}}, *stages]
+        if selection != EVERY_KEY:
             stages = [*stages, {"$match": selection.on(TAG)}]
         return [Query(self.collection, stages)]
 

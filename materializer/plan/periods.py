@@ -9,7 +9,9 @@
 
 import re
 from dataclasses import dataclass, replace
-from datetime import datetime
+from datetime import datetime, timedelta
+from functools import cache
+from zoneinfo import ZoneInfo, available_timezones
 
 from materializer.operators.freeze import DATE_AS_TEXT
 
@@ -72,6 +74,13 @@ class Slice:
         is_fixed = isinstance(self.zone, str) and (self.zone == UTC or self.zone.startswith(("+", "-")))
         return 0 if is_fixed else HOUR
 
+    @property
+    def lead(self) -> float:
+        """How long before its date a period can begin. Of two midnights, `$dateTrunc` gives the second."""
+        if self.length < DAY or not self.clock_change:
+            return 0
+        return HOUR if not isinstance(self.zone, str) or _repeats_midnight(self.zone) else 0
+
     def nests_with(self, other: "Slice") -> bool:
         """Whether each of the shorter periods lies within one of the longer."""
         short, long = sorted((self, other), key=lambda each: each.length)
@@ -113,7 +122,17 @@ def truncated(time: Time, slice: Slice, *, is_by_name: bool = False) -> Time:
     if slice.length <= LONGEST["millisecond"] and not (is_by_name and slice.clock_change):
         return time
     longest = slice.length + (slice.clock_change if is_by_name or slice.length > HOUR else 0)
-    return widened(time, Time(time.of, longest, 0, slice))
+    return replace(widened(time, Time(time.of, longest, 0, slice)), lead=time.lead + slice.lead)
+
+
+@cache
+def _repeats_midnight(name: str) -> bool:
+    """Whether a zone's clocks go back across midnight in a sample year. An unknown zone's may."""
+    if name not in available_timezones():
+        return True
+    zone = ZoneInfo(name)
+    midnights = (datetime(2026, 1, 1, tzinfo=zone) + timedelta(days) for days in range(365))
+    return any(each.timestamp() < each.replace(fold=1).timestamp() for each in midnights)
 
 
 def widened(time: Time, by: Time) -> Time:

@@ -1,8 +1,10 @@
 """Valid pipelines in which a stage that the planner adds could mean something else than the user's own."""
 
+from datetime import UTC, datetime, timedelta
+
 import pytest
 
-from tests.support.harness import PATIENCE, eventually
+from tests.support.harness import PATIENCE, eventually, metric
 from tests.support.oracle import Copy, aggregate, assert_same_rows, for_partition
 
 PARENTS = [{"x": 1}, [{"x": 1}, {"x": 2}], [], [[{"x": 1}], 3], 7, None]
@@ -21,6 +23,12 @@ PIPELINES = {
     ],
     "the order after a window": [{"$setWindowFields": RANKED}, IN_ORDER],
     "the order after a fill": [{"$fill": FILLED}, IN_ORDER],
+    "a top by a double": [{"$sort": {"n": -1.0}}, {"$limit": 2}],
+    "a skip by a double": [{"$sort": {"n": -1.0}}, {"$skip": 2.0}],
+    "a first by a double": [{"$sort": {"n": -1.0}}, {"$group": {"_id": "$next", "n": {"$first": "$n"}}}],
+    "the best by a double": [
+        {"$group": {"_id": None, "n": {"$topN": {"output": "$n", "n": 2.0, "sortBy": {"n": -1.0}}}}}
+    ],
     "constants": [
         {"$set": {"texts": [{"$const": text} for text in ("$$ROOT", "$$NOW", "$n", {"$rand": {}})]}}
     ],
@@ -72,3 +80,71 @@ async def test_an_array_as_a_window_s_partition_stops_its_tenant_as_it_fails_the
     assert await db.view.count_documents({}) == len(PARENTS)
     await db.orders.update_one({"_id": -1}, {"$set": {"g": 1}})
     await eventually(lambda: db.view.find_one({"org": "other"}))
+
+
+BY_AUTHOR = {"$lookup": {"from": "authors", "localField": "stars", "foreignField": "_id", "as": "author"}}
+
+
+@pytest.mark.parametrize("later", [[], [{"$project": {"_id": 0, "stars": 1}}], [BY_AUTHOR]], ids=str)
+async def test_a_join_with_an_unsorted_limit_follows_the_document_that_it_shows(harness, db, later):
+    """Each query of the reviews can use another index, and so find another one first."""
+    await db.orders.insert_one({"_id": 1})
+    await db.reviews.insert_many({"_id": n, "product": 1, "stars": n} for n in range(5))
+    await db.authors.insert_many({"_id": n, "name": "old"} for n in range(5))
+    for keys in (["product"], [("product", 1), ("stars", -1)], ["product", "_id"]):
+        await db.reviews.create_index(keys)
+    join = {"from": "reviews", "localField": "_id", "foreignField": "product", "as": "one"}
+    await harness.declare([{"$lookup": {**join, "pipeline": [{"$limit": 1}, *later]}}])
+    await harness.start()
+
+    async def shown():
+        await harness.views.wait("view", timeout=PATIENCE)
+        return (await db.view.find_one())["one"][0]
+
+    for _ in range(4):
+        stars = (await shown())["stars"]
+        await db.authors.update_one({"_id": stars}, {"$set": {"name": "new"}})
+        assert all(author["name"] == "new" for author in (await shown()).get("author", ()))
+        assert (await db.reviews.delete_one({"_id": stars})).deleted_count
+    assert (await shown())["stars"] == (await db.reviews.find_one())["stars"]
+
+
+async def test_a_place_past_the_end_of_an_array_joins_as_null(harness, db):
+    values = [[{"1": 7}], [{"1": 7}, 8], [{"1": {"x": 7}}], [[5], {"1": 7}], [], [7]]
+    await db.orders.insert_many({"_id": n, "a": value} for n, value in enumerate(values))
+    await db.others.insert_one({"_id": 1, "k": 1})
+    copies = [
+        await harness.declare(
+            [{"$lookup": {"from": "others", "localField": path, "foreignField": "k", "as": "j"}}], f"view{n}"
+        )
+        for n, path in enumerate(["a.1", "a.1.x", "a.0.1"])
+    ]
+    await harness.start()
+    for number, document in enumerate([{"k": 2}, {}, {"k": 7}, {"k": None}], 2):
+        await db.others.insert_one({"_id": number, **document})
+        for copy in copies:
+            await harness.check(copy)
+
+
+@pytest.mark.parametrize(
+    ("zone", "first_midnight"),
+    [("America/Havana", datetime(2025, 11, 2, 4)), ("Atlantic/Azores", datetime(2025, 10, 26))],
+)
+@pytest.mark.first_case
+async def test_lookback_keeps_the_first_hour_of_a_day_that_has_two_midnights(
+    harness, db, zone, first_midnight
+):
+    await db.create_collection("readings", timeseries={"timeField": "at"})
+    hours = [-12, -0.5, 0, 0.5, 1.5, 12]
+    await db.readings.insert_many({"at": first_midnight + timedelta(hours=each)} for each in hours)
+    reach = datetime.now(UTC) - first_midnight.replace(tzinfo=UTC, hour=18)
+    keys = [{"$dateTrunc": {"date": "$at", "unit": "day", "timezone": zone}}]
+    keys += [{"$dateToString": {"date": "$at", "format": "%Y-%m-%d", "timezone": zone}}]
+    fields = {"source": "readings", "refresh_every": "100ms", "lookback": reach.total_seconds()}
+    for number, key in enumerate(keys):
+        await harness.declare([{"$group": {"_id": key, "n": {"$sum": 1}}}], f"view{number}", **fields)
+    daemon = await harness.start()
+    for name in 3 * ["view0", "view1"]:
+        await harness.views.wait(name, timeout=PATIENCE)
+        assert [row["n"] async for row in db[name].find().sort("_id")] == [2, 4]
+    assert metric(daemon, "runs_total") > len(keys)

@@ -52,6 +52,22 @@ async def test_a_review_and_a_change_of_stock_cost_the_same_at_ten_times_the_rev
     assert 0 < large < small + GROWTH
 
 
+async def test_a_join_with_an_unsorted_limit_costs_its_limit_with_the_index_that_explain_asks_for(
+    uri, client, harness
+):
+    view = {"source": "products", "pipeline": [{"$lookup": {**REVIEWS, "pipeline": [{"$limit": 1}]}}]}
+    await fill(harness.db, 3)
+    await harness.db.reviews.create_index("product")
+    [wanted] = (await harness.views.explain({"_id": "view", **view})).indexes
+
+    async def fill_with_index(db, size):
+        await fill(db, size)
+        await db.reviews.create_index(wanted.keys)
+
+    small, large = await costs_at_both_sizes(uri, client, {"view": view}, fill_with_index, review)
+    assert 0 < large < small + GROWTH
+
+
 @pytest.mark.parametrize("odd", soak_but([("reviews", {"product": [0, 1]}), ("reviews", {"stars": "x"})]))
 async def test_an_array_or_a_failure_in_what_nothing_joins_leaves_the_rows_right(harness, odd):
     await fill(harness.db, 3)

@@ -25,6 +25,7 @@ from materializer.pipeline.analysis.time_slices import time_slice
 from materializer.pipeline.expressions import map_texts
 from materializer.pipeline.stages import ROW_LOCAL, kind_of, name_of
 from materializer.plan import rewrites
+from materializer.plan.dating import dating_of
 from materializer.plan.order import last_order
 from storage.values import raw
 from tests.rewrites.conftest import same_rows
@@ -244,6 +245,17 @@ def test_a_count_of_local_days_changes_only_when_a_limit_passes_whatever_the_sum
                     assert any(low <= value <= high for low, high in passed), (order, value, then["limits"])
                     crossings += 1
     assert crossings or unit == "month"
+
+
+@pytest.mark.parametrize(
+    "zone", ["America/Havana", "Atlantic/Azores", "America/Santiago", "Europe/Paris", "-05"]
+)
+def test_a_day_s_documents_are_no_earlier_than_its_dating_says(bench, zone):
+    """Where midnight comes twice, the server takes the second for the start of the day."""
+    day = {"$dateTrunc": {"date": "$at", "unit": "day", "timezone": zone}}
+    times = [{"at": datetime(2025, 1, 1) + timedelta(hours=n)} for n in range(365 * 24)]
+    [found] = bench.on(times, [{"$group": {"_id": None, "ms": {"$max": {"$subtract": [day, "$at"]}}}}])
+    assert dating_of([{"$group": {"_id": day}}], "_id").lead == found["ms"] / 1000
 
 
 def test_a_limit_that_is_said_only_to_rise_never_falls(bench):

@@ -78,8 +78,8 @@ class Draft:
         return table
 
     def index(self, keys: Iterable[tuple[str, int]]) -> Index:
-        """An index that compares as the view does."""
-        return Index(tuple(keys), self.collation)
+        """An index that compares as the view does. A `$sort` may give a direction as a double."""
+        return Index(tuple((path, int(way)) for path, way in keys), self.collation)
 
     def take(self, *stages: Stage) -> int:
         """Add row-local stages to the open node."""

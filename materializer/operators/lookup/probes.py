@@ -73,7 +73,7 @@ def _one_step(name: str) -> Any:
     in_elements = {"$map": {"input": _ELEMENTS, "as": "element", "in": field_of("$$element")}}
     if not (name.isascii() and name.isdigit() and int(name) < 2**31):
         return in_elements
-    at_position = {"$cond": [{"$isArray": "$$this"}, {"$slice": ["$$this", int(name), 1]}, []]}
+    at_position = {"$cond": [{"$isArray": "$$this"}, [{"$arrayElemAt": ["$$this", int(name)]}], []]}
     return {"$concatArrays": [in_elements, at_position]}
 
 

@@ -32,7 +32,10 @@ from materializer.pipeline.stages import (
 
 
 def order_joins(pipeline: Pipeline, facts: Mapping[str, Facts]) -> Pipeline:
-    """Order what each `$lookup` finds for a document. An unsorted `$limit` is left to stop early."""
+    """Order what each `$lookup` finds for a document.
+
+    An unsorted `$limit` needs that too, or a tap could note another document than the row shows.
+    """
     stages: list[Stage] = []
     for index, stage in enumerate(pipeline):
         stage = map_subpipelines(stage, lambda inner: order_joins(inner, facts))
@@ -91,5 +94,4 @@ def _ordered_join(stage: Stage, later: Pipeline) -> Pipeline:
     by_id = unwinds and not fields_set(unwinds[0]) and spec.get("foreignField") == "_id"
     if by_id and not order_shows(later, at_end=False):
         return [stage]  # nearly always to one document, and the order could only number rows
-    is_limited = "$limit" in map(name_of, inner)
-    return [stage if is_limited or not order_shows(inner, at_end=True) else in_id_order(stage)]
+    return [in_id_order(stage) if order_shows(inner, at_end=True) else stage]
