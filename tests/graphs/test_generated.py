@@ -34,8 +34,6 @@ def trial(harness, seed):
 async def run(trial, disturbances, *, has_large_changes=False):
     with trial.described():
         await trial.run(disturbances, has_large_changes=has_large_changes)
-        assert trial.counts["pages with rows"] >= 10
-        assert trial.counts["times of members"] >= 3
         assert trial.counts["snapshots"] or has_large_changes
 
 

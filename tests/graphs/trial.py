@@ -111,6 +111,7 @@ class GraphTrial:
             for disturb in disturbances:
                 await disturb()
                 await self._phase()
+            await eventually(self._has_enough_to_compare, self.patience)
         await self._compare_pages()
         await self._compare_snapshots()
         await self._compare_at_rest()
@@ -146,6 +147,10 @@ class GraphTrial:
         views = self._harness.views
         await asyncio.gather(*(views.wait(view["_id"], timeout=self.patience) for view in self._editions[-1]))
 
+    async def _has_enough_to_compare(self):
+        """How soon that is depends on the machine."""
+        return sum(bool(told.rows) for told in self._told) >= 10 and self.counts["times of members"] >= 3
+
     async def _read(self, copy):
         async for page in copy.storage.follow():
             await copy.apply(page)
@@ -176,7 +181,6 @@ class GraphTrial:
                 differences.append(f"under edition {edition}: {difference}")
             else:
                 raise AssertionError(f"{label(told.copy)} is wrong at {told.as_of}, {'; '.join(differences)}")
-            self.counts["pages with rows"] += bool(told.rows)
 
     async def _compare_snapshots(self):
         """In each snapshot, all members are right after one and the same transaction, under one edition."""
