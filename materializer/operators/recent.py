@@ -20,15 +20,11 @@ from materializer.operators.base.node import Node
 from materializer.operators.base.operator import Dirtied, Head
 from materializer.operators.base.queries import Query
 from materializer.pipeline.analysis.origin import keeps
-from materializer.pipeline.analysis.time_slices import time_slice
+from materializer.pipeline.analysis.time_slices import REPEATED_MS, SHORTER_THAN_A_DAY, time_slice
 from materializer.pipeline.stages import ROW_LOCAL, Pipeline, collections_in, name_of
 from materializer.pipeline.tags import TAG, TAGGED_KEY
 from storage.values import raw
 from storage.values.raw import Key
-
-_WITHIN_A_DAY = ("millisecond", "second", "minute", "hour")
-_REPEATED_MS = 3 * 3_600_000
-"""Where the clocks go back across midnight, a day's key is its second midnight, so it starts earlier."""
 
 
 @dataclass(eq=False, kw_only=True)
@@ -61,8 +57,8 @@ class Recent(Head):
         stages = self.stages
         starts = selection.keys if isinstance(selection, Keys) else list(filter(None, [selection.after]))
         if starts:
-            is_local = "timezone" in self.slices and self.slices.get("unit") not in _WITHIN_A_DAY
-            earliest = DatetimeMS(min(map(_milliseconds, starts)) - _REPEATED_MS * is_local)
+            is_local = "timezone" in self.slices and self.slices.get("unit") not in SHORTER_THAN_A_DAY
+            earliest = DatetimeMS(min(map(_milliseconds, starts)) - REPEATED_MS * is_local)
             stages = [{"$match": {self.time_field: {"$gte": earliest}}}, *stages]
         if selection != EVERY_KEY:
             stages = [*stages, {"$match": selection.on(TAG)}]

@@ -8,7 +8,7 @@ from tests.support.harness import PATIENCE, eventually, metric
 from tests.support.oracle import Copy, aggregate, assert_same_rows, for_partition
 
 PARENTS = [{"x": 1}, [{"x": 1}, {"x": 2}], [], [[{"x": 1}], 3], 7, None]
-GROUPS = [{"g": None}, {}, {"g": None}, {}, {"g": 1}, {"g": 1}]
+GROUPS = [{"g": None}, {"z": {"c": 1}}, {"g": None}, {"b": {"c": 1}}, {"g": 1, "z": 1}, {"g": 1}]
 SEARCH = {"from": "orders", "startWith": "$next", "connectFromField": "far", "connectToField": "_id"}
 RANKED = {"partitionBy": "$g", "sortBy": {"n": 1}, "output": {"rank": {"$rank": {}}}}
 FILLED = {"partitionByFields": ["g"], "sortBy": {"n": 1}, "output": {"far": {"method": "locf"}}}
@@ -23,6 +23,7 @@ PIPELINES = {
     ],
     "the order after a window": [{"$setWindowFields": RANKED}, IN_ORDER],
     "the order after a fill": [{"$fill": FILLED}, IN_ORDER],
+    "the order after a fill by two": [{"$fill": {**FILLED, "partitionByFields": ["z", "b.c"]}}, IN_ORDER],
     "a top by a double": [{"$sort": {"n": -1.0}}, {"$limit": 2}],
     "a skip by a double": [{"$sort": {"n": -1.0}}, {"$skip": 2.0}],
     "a first by a double": [{"$sort": {"n": -1.0}}, {"$group": {"_id": "$next", "n": {"$first": "$n"}}}],

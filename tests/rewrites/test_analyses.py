@@ -213,6 +213,7 @@ def test_a_bound_in_a_document_s_own_zone_turns_at_the_very_second_of_its_midnig
         ("America/Santiago", datetime(2025, 9, 7)),  # skips the hour after midnight
         ("America/Santiago", datetime(2025, 4, 6)),  # repeats the hour before midnight
         ("America/Havana", datetime(2025, 11, 2)),  # has two midnights
+        ("Atlantic/Azores", datetime(2025, 10, 26)),
         ("Africa/Cairo", datetime(2025, 10, 31)),
         ("Australia/Lord_Howe", datetime(2025, 10, 5)),  # moves by half an hour
         ("Europe/Berlin", datetime(2025, 3, 30)),
@@ -224,6 +225,7 @@ def test_a_count_of_local_days_changes_only_when_a_limit_passes_whatever_the_sum
 ):
     times = [change + timedelta(minutes=30 * n) for n in range(-9 * 48, 9 * 48)]
     values = [change + timedelta(hours=12 * n, minutes=10) for n in (*range(-36, 36), -70, 70)]
+    values += [change + timedelta(hours=n, minutes=30) for n in range(-4, 7)]
     crossings = 0
     for ends, count in product([("$at", "$$NOW"), ("$$NOW", "$at")], [-1, 0, 1]):
         units = {"startDate": ends[0], "endDate": ends[1], "unit": unit, "timezone": zone}

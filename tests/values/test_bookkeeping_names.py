@@ -58,7 +58,22 @@ JOIN = {"from": "kept", "localField": "_id", "foreignField": "_id", "as": "j"}
 ONE = [{"$lookup": JOIN}, {"$unwind": "$j"}]
 INNER = {"_id": "a", "_key": "mine", "_seq": 1}
 STORED = {"_id": "a", "inner": INNER}
+OUT = [ONE[1], {"$replaceWith": "$j"}]
+KEEPING = [
+    {"$filter": {"input": "$j", "cond": True}},
+    {"$sortArray": {"input": "$j", "sortBy": {"_id": 1}}},
+    {"$firstN": {"input": "$j", "n": 1}},
+    {"$reverseArray": "$j"},
+    {"$map": {"input": "$j", "in": "$$this"}},
+    {"$let": {"vars": {"all": "$j"}, "in": "$$all"}},
+]
 BY_DEPTH = [
+    *(([ONE[0], {"$set": {"j": each}}, *OUT], STORED) for each in KEEPING),
+    *(([ONE[0], {"$set": {"j": each}}, ONE[1], {"$replaceWith": "$j.inner"}], INNER) for each in KEEPING),
+    ([ONE[0], {"$set": {"j": {"$map": {"input": "$j", "as": "it", "in": "$$it.inner"}}}}, *OUT], INNER),
+    ([{"$lookup": {**JOIN, "pipeline": [{"$replaceWith": "$inner"}]}}, *OUT], INNER),
+    ([{"$lookup": {**JOIN, "pipeline": [{"$set": {"_key": 5}}]}}, *OUT], {**STORED, "_key": 5}),
+    ([*ONE, {"$set": {"j._key": "$j._id"}}, OUT[1]], {**STORED, "_key": "a"}),
     ([*ONE, {"$replaceWith": "$j"}], STORED),
     ([*ONE, {"$replaceWith": "$j.inner"}], INNER),
     ([*ONE, {"$replaceWith": {"$mergeObjects": [{"_id": 1}, "$j.inner"]}}], INNER),

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple, TypeAlias
 
 from materializer.pipeline.analysis.local_days import turning_times
+from materializer.pipeline.analysis.time_slices import REPEATED_MS, SHORTER_THAN_A_DAY
 from materializer.pipeline.conditions import can_fail, conjuncts, expression_can_fail
 from materializer.pipeline.expressions import (
     expressions,
@@ -17,8 +18,7 @@ from materializer.pipeline.stages import Stage, kind_of, name_of
 
 NOW = "$$NOW"
 _COMPARISONS = frozenset({"$gt", "$gte", "$lt", "$lte", "$eq", "$ne", "$cmp"})
-_SHORTER_THAN_A_DAY = ("millisecond", "second", "minute", "hour")
-_EVEN_UNITS = (*_SHORTER_THAN_A_DAY, "day", "week")
+_EVEN_UNITS = (*SHORTER_THAN_A_DAY, "day", "week")
 
 _Guards: TypeAlias = tuple[dict[str, Any], ...]
 
@@ -177,14 +177,17 @@ def _bounds(one: Any, other: Any) -> list[Bound]:
 def _whole_units(value: Any, units: dict[Any, Any], ahead: int) -> list[Bound]:
     """`$dateDiff` counts the starts of units, so it equals a number from one such start to the next."""
     is_constant = all(isinstance(each, str) and not each.startswith("$") for each in units.values())
-    if not is_constant or ("timezone" in units and units.get("unit") in _SHORTER_THAN_A_DAY):
+    if not is_constant or ("timezone" in units and units.get("unit") in SHORTER_THAN_A_DAY):
         return []
     date = {"$convert": {"input": value, "to": "date", "onError": None}}
     step = {name: each for name, each in units.items() if name != "startOfWeek"}
     # Summer time can skip the last hour of a day, and adding days to that hour would give the next day.
     start = {"$dateTrunc": {"date": NOW, **units}}
     moved = ({"$dateAdd": {"startDate": start, **step, "amount": ahead + more}} for more in (0, 1))
-    return [Bound(date, {"$dateTrunc": {"date": time, **units}}) for time in moved]
+    limits: list[Any] = [{"$dateTrunc": {"date": time, **units}} for time in moved]
+    if "timezone" in units:
+        limits += [{"$subtract": [limit, REPEATED_MS]} for limit in limits]
+    return [Bound(date, limit) for limit in limits]
 
 
 def _is_of_document(expression: Any) -> bool:

@@ -6,6 +6,10 @@ from typing import Any
 
 from materializer.pipeline.expressions import is_object
 
+SHORTER_THAN_A_DAY = ("millisecond", "second", "minute", "hour")
+REPEATED_MS = 3 * 3_600_000
+"""How long before its `$dateTrunc` a local day can begin. Where midnight repeats, that gives the second."""
+
 _PARTS = {"$year": "%Y", "$month": "%m", "$dayOfMonth": "%d", "$hour": "%H"}
 _UNITS = {"%Y": "year", "%m": "month", "%d": "day", "%H": "hour"}
 

@@ -12,8 +12,10 @@ from collections.abc import Container
 from dataclasses import dataclass, field
 from typing import Any
 
+from materializer.pipeline.analysis.given import leaves
+from materializer.pipeline.analysis.marked_paths import ANYWHERE, paths_in
 from materializer.pipeline.effects import discarded, fields_included, fields_set, paths_read
-from materializer.pipeline.expressions import WHOLE, field_path, is_object, references
+from materializer.pipeline.expressions import is_object
 from materializer.pipeline.stages import (
     REPLACERS,
     Path,
@@ -28,13 +30,6 @@ from materializer.pipeline.stages import (
     subpipeline,
 )
 from storage.values.form import PASSED_THROUGH
-
-_ANYWHERE = "\0"
-"""Ends a path below which a stored document may lie at any depth. No field has this name."""
-_CHOOSING = frozenset(
-    "$first $last $arrayElemAt $slice $concatArrays $ifNull $cond $mergeObjects $push $addToSet".split()
-)
-"""Operators whose result has what its operands have, at the same paths."""
 
 
 def without_bookkeeping(
@@ -59,8 +54,8 @@ class _Flow:
     storages: Container[str]
     hidden: set[str]
     """The top-level fields that are bookkeeping."""
-    holders: set[Path] = field(default_factory=set)
-    """The paths that may hold a document of a storage, or an array of them."""
+    nested: set[Path] = field(default_factory=set)
+    """The paths of the bookkeeping inside other fields, as of joined documents."""
     stages: list[Stage] = field(default_factory=list)
 
     def add(self, stage: Stage, later: Pipeline) -> None:
@@ -73,29 +68,31 @@ class _Flow:
 
     def _assign(self, stage: Stage) -> None:
         fields, included, brought = fields_set(stage), fields_included(stage), self._brought_by(stage)
-        holders = {
-            (*path_of(name), *place)
-            for name, value in fields.items()
-            for place in brought | self._places(value)
+        new = {
+            (*path_of(name), *path) for name, value in fields.items() for path in brought | self._in(value)
         }
         if name_of(stage) != "$redact":
-            gone = discarded(stage, {path[0] for path in self.holders})
-            self.holders = {path for path in self.holders if path[0] not in gone}
+            gone: set[Path] = {(name,) for name in discarded(stage, {path[0] for path in self.nested})}
+            gone |= {path_of(name) for name, value in leaves(fields) if not is_object(value)}
+            self.nested = {path for path in self.nested if not any(path[: len(at)] == at for at in gone)}
             self.hidden &= self.hidden if included is None else included
         self.hidden -= fields.keys()
-        self.holders |= holders
+        self.nested |= new
         self.stages.append(stage)
 
     def _brought_by(self, stage: Stage) -> set[Path]:
-        """Where stored documents may lie in the output of a join or of a `$facet`'s branch."""
+        """The paths of the bookkeeping in the output of a join or of a `$facet`'s branch."""
         joins_one = any(name in self.storages for name in collections_in([stage]))
         if name_of(stage) == "$facet":
-            return {(_ANYWHERE,)} if joins_one or self.hidden or self.holders else set()
+            return {(ANYWHERE,)} if joins_one or self.hidden or self.nested else set()
         if not joins_one:
             return set()
-        if self._places(stage.get("$lookup", {}).get("let")):
-            return {(_ANYWHERE,)}
-        return {WHOLE, *_flow_of(collection_of(stage), subpipeline(stage), self.storages).holders}
+        if self._in(stage.get("$lookup", {}).get("let")):
+            return {(ANYWHERE,)}
+        inner = _flow_of(collection_of(stage), subpipeline(stage), self.storages)
+        # A join's own stages run as they were written, so they remove nothing.
+        hidden = inner.hidden if inner.stages == list(subpipeline(stage)) else PASSED_THROUGH
+        return inner.nested | {(name,) for name in hidden}
 
     def _unite(self, stage: Stage, later: Pipeline) -> None:
         other = _flow_of(collection_of(stage), subpipeline(stage), self.storages)
@@ -105,44 +102,30 @@ class _Flow:
             stage = reading(stage, collection_of(stage) or "", [*inner, *_unset(hidden - kept)])
         self.stages += [*_unset(self.hidden - kept), stage]
         self.hidden = kept
-        self.holders |= other.holders
+        self.nested |= other.nested
 
     def _replace(self, stage: Stage, later: Pipeline) -> None:
         root = new_root(stage)
         merged = root.get("$mergeObjects") if isinstance(root, dict) else None
         parts = merged if isinstance(merged, list) else []
-        hidden = set(PASSED_THROUGH) if self._is_stored(root) else set()
-        if not all(map(self._is_stored, filter(_may_be_stored, parts))):
+        paths, own = self._in(root), [_at_the_top(self._in(part)) for part in parts]
+        hidden = _at_the_top(paths)
+        if not all(names for part, names in zip(parts, own, strict=True) if _may_be_stored(part)):
             hidden &= _read_by(later)
-            gone = set(PASSED_THROUGH) - hidden
-            stripped = [_stripped(part, gone) if self._is_stored(part) else part for part in parts]
+            stripped = [_stripped(part, names - hidden) for part, names in zip(parts, own, strict=True)]
             stage = {"$replaceWith": {"$mergeObjects": stripped}}
-        self.hidden, self.holders = hidden.difference(*filter(is_object, parts)), self._places(root) - {WHOLE}
+        self.hidden = hidden.difference(*filter(is_object, parts))
+        self.nested = {path for path in paths if len(path) > 1 or path == (ANYWHERE,)}
         self.stages.append(stage)
 
-    def _is_stored(self, expression: Any) -> bool:
-        """Whether the expression's value may itself be a document of a storage."""
-        return not self._places(expression).isdisjoint({WHOLE, (_ANYWHERE,)})
+    def _in(self, expression: Any) -> set[Path]:
+        """The paths of the bookkeeping in an expression's value."""
+        document = self.nested | {(name,) for name in self.hidden}
+        return paths_in(expression, {"ROOT": document, "CURRENT": document})
 
-    def _places(self, expression: Any) -> set[Path]:
-        """The paths in the expression's value at which a document of a storage may lie."""
-        if (path := field_path(expression)) is not None:
-            return self._below(path)
-        if isinstance(expression, list):
-            return set().union(*map(self._places, expression))
-        if is_object(expression):
-            return {(*path_of(name), *at) for name, item in expression.items() for at in self._places(item)}
-        if isinstance(expression, dict) and len(expression) == 1 and expression.keys() <= _CHOOSING:
-            [(name, operands)] = expression.items()
-            is_spelled_out = name == "$cond" and isinstance(operands, dict)
-            return self._places(list(operands.values()) if is_spelled_out else operands)
-        return {(_ANYWHERE,)} if any(map(self._below, references(expression))) else set()
 
-    def _below(self, path: Path) -> set[Path]:
-        places = self.holders | ({WHOLE} if self.hidden else set())
-        if any(place[-1:] == (_ANYWHERE,) and path[: len(place) - 1] == place[:-1] for place in places):
-            return {(_ANYWHERE,)}
-        return {place[len(path) :] for place in places if place[: len(path)] == path}
+def _at_the_top(paths: set[Path]) -> set[str]:
+    return set(PASSED_THROUGH) if (ANYWHERE,) in paths else {path[0] for path in paths if len(path) == 1}
 
 
 def _may_be_stored(expression: Any) -> bool:

@@ -5,7 +5,7 @@
 """
 
 from collections.abc import Sequence
-from functools import partial
+from functools import partial, reduce
 from itertools import takewhile
 from typing import Any
 
@@ -112,9 +112,11 @@ def _by_partition(stage: Stage) -> Pipeline:
 
 def _as_ordered(stage: Stage) -> dict[str, Any]:
     """A window's partition. Only the `partitionByFields` of a `$fill` keep missing apart from null."""
-    if fields := stage.get("$fill", {}).get("partitionByFields"):
-        return {f"k{place}": f"${field}" for place, field in enumerate(fields)}
-    return {"k": {"$ifNull": [partition_of(stage), None]}}
+    document: dict[str, Any] = {}
+    for field in stage.get("$fill", {}).get("partitionByFields") or ():
+        *parents, last = path_of(field)
+        reduce(lambda parent, name: parent.setdefault(name, {}), parents, document)[last] = f"${field}"
+    return document or {"k": {"$ifNull": [partition_of(stage), None]}}
 
 
 def _sorting(spec: dict[str, Any], ties: Sequence[str], has_stored_id: bool) -> Pipeline:
