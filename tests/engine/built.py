@@ -1,5 +1,6 @@
 """Telling what the server has built, and comparing tables."""
 
+import re
 from collections import Counter
 from contextlib import asynccontextmanager
 
@@ -7,6 +8,7 @@ import bson
 
 from materializer import Views
 from materializer.pipeline.stages import all_stages
+from materializer.pipeline.tags import TAG
 from materializer.records import BUILDS
 from storage.values.keys import canonical
 from tests.engine.kinds import tables
@@ -33,15 +35,22 @@ async def contents(db, name, view, movable=()):
     found, left_open = {}, set()
     for collection in (await Views(db).explain(name)).collections:  # a field that is not read is not followed
         left_open |= _WRITTEN - set(collection.fields or _WRITTEN)
-    if "$lookup" in str(view["pipeline"]):  # it finds its documents in no set order, unless that order shows
+    # A join finds its documents in no set order, and a `$densify` gives its ties in none, unless that shows.
+    if any(stage in str(view["pipeline"]) for stage in ("$lookup", "$densify")):
         left_open |= {"place", "of"}
     # A table has only some fields, so the server may not read the old value of one that a stage sets.
     movable = {
         *movable,
+        f"{TAG}_tie",
         *(field for stage in all_stages(view["pipeline"]) for field in stage.get("$set", ())),
     }
-    for table in await tables(db, name):
-        documents = await db[table].find({"_id": {"$ne": "table"}}).to_list()
+    names = await tables(db, name)
+    # An earlier group may give a later one any spelling of its key, so only the first has fixed encodings.
+    groups = {int(match[1]): table for table in names if (match := re.search(r"\.groups(\d+)$", table))}
+    later_groups = [groups[number] for number in sorted(groups)[1:]]
+    for table in names:
+        fields = {"encodings": 0} if table in later_groups else None
+        documents = await db[table].find({"_id": {"$ne": "table"}}, fields).to_list()
         if table.rpartition(".")[2].startswith("probes"):  # a search finds its documents in no set order
             entries = ((each.get("id", each["_id"])["k"], each["probes"]) for each in documents)
             documents = [{"key": key, "probe": probe} for key, probes in entries for probe in probes]
