@@ -217,8 +217,9 @@ def _windowed(name: str, spec: dict[str, Any]) -> dict[str, Any] | None:
         return {**spec, "partitionByFields": [*fields, PARTITION]} if fields and bounds != "full" else None
     own = {f"f{n}": f"${field}" for n, field in enumerate(fields)} if fields else spec.get("partitionBy")
     if own is not None and not fields:  # the server refuses an array there, but not one inside our document
-        failing = {"$toInt": {"$concat": ["A window cannot be partitioned by an ", {"$type": "$$it"}]}}
-        own = {"$let": {"vars": {"it": own}, "in": {"$cond": [{"$isArray": "$$it"}, failing, "$$it"]}}}
+        # No branch may fail by itself, since the server can evaluate both ahead if the value is constant.
+        check = {"$toInt": {"$cond": [{"$isArray": "$$it"}, "A window's partition cannot be an array", 1]}}
+        own = {"$let": {"vars": {"it": own}, "in": {"$cond": [check, "$$it", None]}}}
     rest = {field: value for field, value in spec.items() if field != "partitionByFields"}
     return {**rest, "partitionBy": {PARTITION: _OWN, "k": {"$ifNull": [own, None]}}}
 
