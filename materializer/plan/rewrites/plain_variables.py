@@ -7,6 +7,7 @@
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from materializer.pipeline.expressions import BODIES, bound_by, map_expressions
@@ -22,12 +23,12 @@ def name_current(pipeline: Pipeline) -> Pipeline:
 
 def name_clock(pipeline: Pipeline) -> Pipeline:
     """A view has one present, its `as_of`, so `$currentDate` is `$$NOW`."""
-    return _everywhere(pipeline, _with_now)
+    return _everywhere(pipeline, partial(_respelled, "$currentDate", lambda _: "$$NOW"))
 
 
 def name_literals(pipeline: Pipeline) -> Pipeline:
     """The server also takes `$const` for `$literal`, and prints it in `explain`."""
-    return _everywhere(pipeline, _with_literals)
+    return _everywhere(pipeline, partial(_respelled, "$const", lambda value: {"$literal": value}))
 
 
 def _everywhere(pipeline: Pipeline, change: Callable[[Any], Any]) -> Pipeline:
@@ -37,24 +38,15 @@ def _everywhere(pipeline: Pipeline, change: Callable[[Any], Any]) -> Pipeline:
     ]
 
 
-def _with_literals(expression: Any) -> Any:
+def _respelled(operator: str, spelling: Callable[[Any], Any], expression: Any) -> Any:
+    """The expression, with each call of an operator replaced by what `spelling` makes of its argument."""
     if isinstance(expression, list):
-        return list(map(_with_literals, expression))
+        return [_respelled(operator, spelling, item) for item in expression]
     if not isinstance(expression, dict) or "$literal" in expression:
         return expression
-    if list(expression) == ["$const"]:
-        return {"$literal": expression["$const"]}
-    return {name: _with_literals(item) for name, item in expression.items()}
-
-
-def _with_now(expression: Any) -> Any:
-    if isinstance(expression, list):
-        return list(map(_with_now, expression))
-    if not isinstance(expression, dict) or "$literal" in expression:
-        return expression
-    if list(expression) == ["$currentDate"]:
-        return "$$NOW"
-    return {name: _with_now(item) for name, item in expression.items()}
+    if list(expression) == [operator]:
+        return spelling(expression[operator])
+    return {name: _respelled(operator, spelling, item) for name, item in expression.items()}
 
 
 def _renamed(expression: Any, *, is_rebound: bool) -> Any:
