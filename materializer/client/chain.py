@@ -12,12 +12,13 @@ from typing import Any, TypeAlias
 
 from bson import Timestamp
 
+from materializer.client.compared_rows import Partitions
 from materializer.client.failures import skipped_at
 from materializer.client.overlay import InputUnsettled, Overlay, Patch
 from materializer.client.patches import can_stand_in, corrected, patch_between, under_collation
 from materializer.client.reports import Report, read_reports
 from materializer.client.snapshots import documents_at
-from materializer.client.verify import Comparison, Partitions, Verification, compare, refuse_if_random
+from materializer.client.verify import Comparison, Verification, compare, refuse_if_random
 from materializer.client.view_storage import rows_filter
 from materializer.pipeline.analysis.identity import NoIdentity
 from materializer.pipeline.stages import collections_in

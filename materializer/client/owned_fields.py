@@ -8,9 +8,10 @@ from bson import Timestamp
 from pymongo.errors import OperationFailure
 
 from materializer.catalog.collections import Catalog
+from materializer.client.compared_rows import Partitions, prefix_of_row
 from materializer.client.reports import Report
 from materializer.client.snapshots import documents_at, read_at
-from materializer.client.verify import Partitions, Verification, digest, prefix_of_row
+from materializer.client.verify import Verification, digest
 from materializer.client.view_storage import form_of, rows_filter
 from materializer.databases import sibling
 from materializer.errors import ViewError

@@ -6,9 +6,10 @@ from typing import Any
 
 from bson import Timestamp
 
+from materializer.client.compared_rows import without_partition
 from materializer.client.overlay import MOST_BYTES, Patch, too_far_behind
 from materializer.client.snapshots import read_at
-from materializer.client.verify import Comparison, digest, without_partition
+from materializer.client.verify import Comparison, digest
 from materializer.pipeline.analysis.identity import NoIdentity
 from materializer.pipeline.effects import paths_read
 from materializer.pipeline.expressions import WHOLE

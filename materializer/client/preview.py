@@ -7,8 +7,9 @@ from typing import Any
 from bson import Timestamp
 from pymongo.errors import OperationFailure
 
+from materializer.client.compared_rows import Partitions
 from materializer.client.failures import skipped_at
-from materializer.client.verify import Comparison, Partitions, Selection, compare
+from materializer.client.verify import Comparison, Selection, compare
 from materializer.errors import ViewError
 from materializer.plan import Plan
 from materializer.records import LEASES

@@ -10,9 +10,10 @@ from typing import Any
 from bson import Decimal128, ObjectId, Timestamp
 from pymongo.errors import OperationFailure
 
+from materializer.client.compared_rows import prefix_of_row
 from materializer.client.preview import compare_now
 from materializer.client.snapshots import snapshot_of
-from materializer.client.verify import Comparison, Difference, prefix_of_row
+from materializer.client.verify import Comparison, Difference
 from materializer.errors import ViewError
 from materializer.plan import Dating, Facts, Plan
 from materializer.plan.freeze_rule import room

@@ -2,9 +2,8 @@
 
 import math
 from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from hashlib import blake2b
 from typing import Any, Protocol, TypeAlias
 
@@ -13,12 +12,11 @@ from more_itertools import map_reduce
 from pymongo.errors import OperationFailure
 
 from materializer.catalog.collections import Catalog
+from materializer.client.compared_rows import PARTITION, Partitions, expected_rows, prefix_of_row, stored_rows
 from materializer.client.leeway import Leeway
 from materializer.client.overlay import NO_OVERLAY, InputUnsettled, Overlay
 from materializer.client.reference import Reference
-from materializer.client.snapshots import read_at
-from materializer.client.sources import Sources, sources_at
-from materializer.client.view_storage import form_of, rows_filter
+from materializer.client.sources import sources_at
 from materializer.errors import ViewError
 from materializer.pipeline.analysis.repeatable import RANDOM
 from materializer.pipeline.expressions import operators
@@ -28,22 +26,16 @@ from materializer.targets.freeze_record import floors_under
 from materializer.targets.freezing import Horizon
 from materializer.targets.history.erased import Erased
 from materializer.targets.history.record import History
-from materializer.targets.naming import Naming, partition_in, prefix_of, value_in
 from materializer.views.definition import Definition
 from materializer.views.failure import Failure
-from materializer.views.partition_text import spelled_partition
 from storage import default_row_key
-from storage.log import checked_partition
 from storage.server.driver import Database, Document
 from storage.server.faults import Fault, fault_of
 from storage.values import raw
-from storage.values.form import Form, is_row
-from storage.values.keys import plain_key
+from storage.values.form import is_row
 from storage.values.raw import Encoded, Tagged
 
 _EXAMPLES = 10
-_PARTITION = b"__partition"
-"""The field in which an example of a difference names its partition."""
 
 
 @dataclass(frozen=True)
@@ -75,34 +67,6 @@ class Verification:
 
     def __bool__(self) -> bool:
         return self.ok
-
-
-@dataclass(frozen=True)
-class Partitions:
-    """The partitions to compare: one or all, except those whose prefix is in `stopped`."""
-
-    only: Any = None
-    stopped: Collection[str] = ()
-
-    def has(self, prefix: str) -> bool:
-        return (
-            prefix not in self.stopped and partition_in(prefix) is not None and self._prefix in (None, prefix)
-        )
-
-    @property
-    def is_stopped(self) -> bool:
-        """Whether the one partition is stopped."""
-        return self._prefix in self.stopped
-
-    def matching(self, name: str, field: str | None) -> list[Document]:
-        if self.is_stopped:
-            cause = f"The partition {spelled_partition(self.only)} of {name!r} is stopped."
-            raise ViewError(cause, "`materializer failures` lists what fails.", code="partitions_stopped")
-        return [{"$match": {field: checked_partition(self.only)}}] if field and self.only is not None else []
-
-    @cached_property
-    def _prefix(self) -> str | None:
-        return None if self.only is None else prefix_of(raw.tagged(checked_partition(self.only)))
 
 
 _ALL = Partitions()
@@ -161,7 +125,7 @@ async def compare(
 
     stored_digests: Counter[bytes] = Counter()
     has_rows, is_taken_over = False, view.freeze and view.overwrite_target and not (record or {}).get("owner")
-    async for row, stored in _stored(db, plan, record, stored_at, chosen):
+    async for row, stored in stored_rows(db, plan, record, stored_at, chosen):
         # A document that no view wrote freezes only if `overwrite_target` is about to take it over.
         is_own = can_freeze and is_row(raw.loosely(stored))
         has_rows |= is_own
@@ -178,7 +142,7 @@ async def compare(
         erased = await Erased.read(db, record["_id"], fields)
 
     def matched(reference: Reference) -> Awaitable[tuple[int, list[Encoded], Counter[bytes]]]:
-        rows = _expected(sources, reference, chosen, erased)
+        rows = expected_rows(sources, reference, chosen, erased)
         return _matched(
             (row async for row in rows if takes_all or is_compared(row, is_stored=False)),
             stored_digests,
@@ -198,7 +162,7 @@ async def compare(
     left: list[Encoded] = []
     stored_ids: dict[Encoded, list[Tagged]] = {}
     if stored_digests.total():
-        async for row, stored in _stored(db, plan, record, stored_at, chosen):
+        async for row, stored in stored_rows(db, plan, record, stored_at, chosen):
             if stored_digests[found := digest(row)]:
                 stored_digests[found] -= 1
                 left.append(row)
@@ -237,20 +201,6 @@ async def _matched(
     return total, unmatched, left
 
 
-def prefix_of_row(row: Encoded) -> str:
-    """The prefix of a compared row's partition. It is empty without `partition_by`."""
-    partition = raw.fields(row).get(_PARTITION)
-    return "" if partition is None else prefix_of(partition)
-
-
-def without_partition(row: Encoded, record: Document) -> tuple[Encoded, Form]:
-    """Give a row of a `Difference` as the view has it, and the form in which it is stored."""
-    if not record.get("partition_by"):
-        return row, form_of(record)
-    *own, (_, partition) = raw.elements(row)
-    return raw.joined(own), form_of({**record, "partition": partition_in(prefix_of(partition))})
-
-
 def refuse_if_random(view: Definition, plan: Plan) -> None:
     if any(name_of(stage) == "$sample" or operators(stage) & RANDOM for stage in all_stages(plan.as_written)):
         raise ViewError(
@@ -287,7 +237,7 @@ def _pairing(plan: Plan, row: Encoded) -> str:
     """Rows with no identity of their own are paired by everything but their numbers."""
     fields = raw.loosely(row)
     if plan.identity.fields or "_id" in fields:
-        return (raw.canonical(plan.identity.of(row)[0] or b"") + raw.fields(row).get(_PARTITION, b"")).hex()
+        return (raw.canonical(plan.identity.of(row)[0] or b"") + raw.fields(row).get(PARTITION, b"")).hex()
     return default_row_key(_without_numbers(fields))
 
 
@@ -297,58 +247,3 @@ def _without_numbers(value: Any) -> Any:
     if isinstance(value, list):
         return [_without_numbers(item) for item in value]
     return 0 if isinstance(value, int | float | Decimal128) else value
-
-
-async def _expected(
-    sources: Sources, reference: Reference, chosen: Partitions, erased: Erased | None
-) -> AsyncIterator[Encoded]:
-    """The rows of a fresh run, as a view stores them: with `_id` first, and no storage's bookkeeping."""
-    view, plan = reference.view, reference.plan
-    refused = {_prefix(f.partition) + plain_key(f.key) for _, f in reference.skipped if f.kind == "row"}
-    keeps_id = plan.identity.kind == "former" and (bool(refused or erased) or reference.breaks_ties)
-    dropped = {name.encode() for name in (*plan.identity.bookkeeping, *["_id"] * keeps_id)}
-    options = {
-        name: value for name, value in (("collation", plan.collation), ("let", reference.variables)) if value
-    }
-    naming = Naming(plan.identity, default_row_key)
-    prefixes = [""]
-    if view.partition_by:
-        prefixes = [_prefix(chosen.only)] if chosen.only is not None else await reference.partitions(sources)
-    for prefix in (prefix for prefix in prefixes if not prefix or chosen.has(prefix)):
-        pipeline = reference.pipeline(partition_in(prefix) if prefix else view.partition, keeps_id=keeps_id)
-        async for row in sources.read(plan.source, pipeline, **options):
-            if refused or erased:
-                key, _, value = naming.occurrence(row, 1)
-                if prefix + key in refused or (erased and erased.has(prefix, key, value)):
-                    continue
-            if dropped or not raw.has_id_first(row):
-                row = raw.id_first(
-                    raw.joined(field for field in raw.elements(row) if field[0] not in dropped)
-                )
-            yield _with_partition(row, prefix)
-
-
-def _prefix(partition: Any) -> str:
-    return "" if partition is None else prefix_of(raw.tagged(partition))
-
-
-def _with_partition(row: Encoded, prefix: str) -> Encoded:
-    """Add the partition to a row, so that equal rows of two partitions differ and an example names it."""
-    return raw.with_last(row, _PARTITION, value_in(prefix)) if prefix else row
-
-
-async def _stored(
-    db: Database, plan: Plan, record: Document | None, time: Timestamp, chosen: Partitions
-) -> AsyncIterator[tuple[Encoded, Encoded]]:
-    """Yield each document of the target as a row to compare, and as it is stored."""
-    if record is None:
-        return
-    field, stamp = record.get("partition_by"), plan.stamp and plan.stamp.encode()
-    form = form_of({**record, "partition": ""} if field else record)
-    stages = [{"$match": rows_filter(record)}, *chosen.matching(record.get("owner", ""), field)]
-    async for stored in read_at(db, record["target"], stages, time):
-        row = form.load_raw(stored)
-        row = raw.joined(each for each in raw.elements(row) if each[0] != stamp) if stamp else row
-        prefix = prefix_of(raw.fields(stored).get(field.encode(), raw.tagged(None))) if field else ""
-        if not prefix or chosen.has(prefix):
-            yield _with_partition(row, prefix), stored
