@@ -149,3 +149,32 @@ async def test_lookback_keeps_the_first_hour_of_a_day_that_has_two_midnights(
         await harness.views.wait(name, timeout=PATIENCE)
         assert [row["n"] async for row in db[name].find().sort("_id")] == [2, 4]
     assert metric(daemon, "runs_total") > len(keys)
+
+
+@pytest.mark.parametrize("path", ["scores.0", "items.0.p", "mixed.x"])
+@pytest.mark.first_case
+async def test_an_order_by_a_path_into_an_array_is_kept(harness, db, path):
+    def document(id_, n):
+        arrays = {"scores": [n, -n], "items": [{"p": n}, {"p": -n}], "mixed": [3, {"x": n}]}
+        return {"_id": id_, "g": 1, **arrays}
+
+    await db.orders.insert_many(map(document, range(3), (5, 9, 2)))
+    every = {"$group": {"_id": "$g", "all": {"$push": "$_id"}}}
+    endings = [
+        [every],
+        [{"$group": {"_id": "$g", "first": {"$first": "$_id"}}}],
+        [{"$skip": 1}, every],
+        [{"$limit": 3}, every],
+        [{"$bucketAuto": {"groupBy": "$g", "buckets": 1, "output": {"all": {"$push": "$_id"}}}}],
+    ]
+    copies = [
+        await harness.declare([{"$match": {"g": 1}}, {"$sort": {path: -1}}, *ending], f"view{n}")
+        for n, ending in enumerate(endings)
+    ]
+    await harness.start()
+    for id_, n in ((3, 3), (4, 11)):
+        for copy in copies:
+            await harness.check(copy)
+        await db.orders.insert_one(document(id_, n))
+    for copy in copies:
+        await harness.check(copy)

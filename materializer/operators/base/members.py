@@ -34,7 +34,9 @@ def member(sort: Mapping[str, Any]) -> Document:
 def in_order(table: Table, sort: Mapping[str, Any]) -> Stage:
     """Members in the order of the pipeline. Ties, and all without a `$sort`, go by key and place."""
     by_sort = {sorted_path(sort, path): direction for path, direction in sort.items()}
-    return {"$sort": {**by_sort, table.id_field: 1}}
+    # The last key decides nothing. Without it the server fetches only the paths, and loses parts of arrays.
+    whole = {"sort": 1} if any("." in path for path in sort) else {}
+    return {"$sort": {**by_sort, table.id_field: 1, **whole}}
 
 
 def unchanged(overlay: Overlay) -> Pipeline:
