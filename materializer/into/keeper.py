@@ -227,6 +227,10 @@ class Keeper:
 
     async def go_on_with_pass(self, standing: Standing) -> None:
         """Compare the next documents of a pass over the whole collection."""
+        if self._record.written != self._owned.fields:
+            self._record.written = self._owned.fields
+            self._record.edition += 1
+            return await self.save()
         record, piece = self._record, self._piece(standing)
         assert record.passing is not None
         (after, seen), last = record.passing, None
@@ -246,6 +250,7 @@ class Keeper:
         if await piece.make_right(documents()):
             record.passing = Pass(last, seen) if last else Pass() if self._needs_another_pass else None
             await self._save_after(_SAVE_A_PASS if last else 0)
+        return None
 
     async def save(self) -> None:
         """Store the record with the present position, if it is open."""
@@ -307,7 +312,7 @@ class Keeper:
         has_later_loss, self._not_before = self._not_before > cut, max(self._not_before, cut)
         record = stored or Record(lease.view, 0, self._owned, cut, request=lease.request)
         # Until it is stored, the record goes by no term, so that no heartbeat is taken for its own.
-        record = self._record = replace(record, term=0, owned=self._owned)
+        record = self._record = replace(record.owning(self._owned), term=0)
         self.refusals, self._needs_another_pass = Refusals(self._view, record), False
         self._documents.clear()
         self._rows.clear()

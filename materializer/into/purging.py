@@ -24,7 +24,7 @@ _AT_ONCE = 1000
 
 
 def still_owned(record: Record, declared: Document, database: str) -> Record | None:
-    """Give the record without the fields that an edit of the view gave up, or None if that leaves none.
+    """Give the record without the written fields that an edit gave up, or None if that leaves none.
 
     A record follows an edit only once a daemon has opened the view. `database` is the view's own.
     """
@@ -36,11 +36,10 @@ def still_owned(record: Record, declared: Document, database: str) -> Record | N
     place = view.source_database or database, view.into.collection, view.partition
     if place != (owned.database or database, owned.collection, owned.partition):
         return None
-    named = view.into.fields or fields_given(view.pipeline) or owned.fields
-    shared = (max(old, new, key=len) for old in owned.fields for new in named if overlap(old, new))
+    shared = record.written_among(view.into.fields or fields_given(view.pipeline) or owned.fields)
     matched_by = [*view.into.on, *filter(None, [view.partition_by])]
     fields = tuple(path for path in shared if not any(overlap(path, each) for each in matched_by))
-    return replace(record, owned=replace(owned, fields=fields)) if fields else None
+    return replace(record, written=fields) if fields else None
 
 
 async def forget_fields_given_up(db: Database, view: str) -> None:
@@ -50,8 +49,8 @@ async def forget_fields_given_up(db: Database, view: str) -> None:
         return
     if (left := still_owned(record, declared, db.name)) is None:
         await delete_record(db, view, up_to_term=record.term)
-    elif left.owned.fields != record.owned.fields:
-        as_read, fields = {"_id": view, "term": record.term}, {"owned.fields": left.owned.fields}
+    elif left.written != record.written:
+        as_read, fields = {"_id": view, "term": record.term}, {"written": left.written}
         await resolved(bookkeeping(db, INTO).update_one(as_read, {"$set": fields}))
 
 
@@ -66,7 +65,7 @@ async def purge_fields(db: Database, record: Record) -> None:
         if shared_field(owned, other.owned) and await resolved(bookkeeping(db, VIEWS).find_one(other.view))
         for path in other.owned.fields
     ]
-    if fields := [path for path in owned.fields if not any(overlap(path, each) for each in taken_over)]:
+    if fields := [path for path in record.written if not any(overlap(path, each) for each in taken_over)]:
         await pause(db, PERMIT_SECONDS)
         try:
             await _unset(sibling(db, owned.database), Matcher(replace(owned, fields=tuple(fields))))

@@ -4,15 +4,17 @@ from collections.abc import AsyncGenerator, Collection, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, replace
 
-from more_itertools import map_reduce
+from more_itertools import map_reduce, partition
+from pymongo.errors import OperationFailure
 
 from materializer.batching import in_chunks
 from materializer.feed.snapshots import Snapshot
 from materializer.into.matching import Held, Match, among
-from materializer.into.rows import StoredRows
+from materializer.into.rows import StoredRows, UnreadableKey
 from materializer.into.writing import Edit
 from materializer.targets.naming import value_in
 from storage.server.driver import Document
+from storage.server.faults import is_refusal
 from storage.values import raw
 from storage.values.raw import Tagged, Wrapped
 
@@ -46,10 +48,15 @@ class Reader:
             for tenant, own in map_reduce(some, lambda match: match.tenant).items():
                 of_tenant = {(matcher.owned.tenant_field or "").encode(): value_in(tenant)} if tenant else {}
                 identities = [raw.unwrap(match.identity) for match in own]
-                conditions = [{names[0]: among(identities)}] if len(names) == 1 else map(_equal, identities)
+                conditions = _one_of(names[0], identities) if len(names) == 1 else map(_equal, identities)
                 branches += [raw.nested(scope | of_tenant | each) for each in conditions]
-            async for batch in self._documents([_match({b"$or": raw.array(branches)})]):
-                yield batch
+            try:
+                async for batch in self._documents([_match({b"$or": raw.array(branches)})]):
+                    yield batch
+            except OperationFailure as error:
+                if not is_refusal(error):
+                    raise
+                raise UnreadableKey from error  # a text has been read as a value that the server refuses
 
     async def following(self, last: Wrapped | None, count: int) -> tuple[list[Held], Wrapped | None]:
         """Give at most so many documents in the order of `_id`, and the last `_id` that was looked at."""
@@ -99,6 +106,17 @@ class Reader:
 
 def _match(conditions: dict[bytes, Tagged]) -> Document:
     return {"$match": raw.sendable(raw.document(conditions))}
+
+
+def _one_of(name: bytes, values: Sequence[Tagged]) -> list[dict[bytes, Tagged]]:
+    """Conditions of which a field has to meet one. `$in` refuses a document that starts like an operator."""
+    plain, like_operators = partition(_is_like_an_operator, values)
+    return [{name: among(list(plain))}, *({name: raw.nested({b"$eq": each})} for each in like_operators)]
+
+
+def _is_like_an_operator(value: Tagged) -> bool:
+    names = raw.fields(raw.inner(value)) if raw.kind_of(value) == raw.DOCUMENT else {}
+    return next(iter(names), b"").startswith(b"$")
 
 
 def _equal(identity: Tagged) -> dict[bytes, Tagged]:

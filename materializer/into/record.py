@@ -1,11 +1,13 @@
 """A view's record in `materializer.into`: how far its fields are right, and what is still to do."""
 
-from dataclasses import dataclass, field
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
 from bson import Timestamp
 from pymongo.errors import DuplicateKeyError
 
+from materializer.pipeline.analysis.given import overlap
 from materializer.plan import Owned
 from materializer.records import DAEMONS, FORMAT, INTO
 from materializer.records.format import readable
@@ -15,6 +17,9 @@ from materializer.views.failure import Failure
 from storage.server.driver import Database, Document, bookkeeping, find, resolved
 from storage.values import raw
 from storage.values.raw import Wrapped
+
+_PLACE = ("database", "collection", "tenant_field", "partition")
+"""What tells which documents a view keeps."""
 
 
 class Pass(NamedTuple):
@@ -47,6 +52,8 @@ class Record:
     refused: dict[Wrapped, Refusal] = field(default_factory=dict)
     passed_over: set[str] = field(default_factory=set)
     """The stopped tenants of which some document was left with other values than its row's."""
+    written: tuple[str, ...] = ()
+    """The owned fields that a pass has begun to write. Until then their values are the application's."""
     edition: int = 0
     """Rises with each change that has to be stored before the time may move on. It is not stored itself."""
 
@@ -54,6 +61,15 @@ class Record:
         tenant, cause = self.refused[document]
         partition = partition_in(tenant) if tenant else None
         return Failure("into", self.owned.collection, raw.loosely(document)["k"], cause, partition)
+
+    def written_among(self, paths: Collection[str]) -> tuple[str, ...]:
+        """What these paths have in common with the written fields."""
+        return tuple(max(old, new, key=len) for old in self.written for new in paths if overlap(old, new))
+
+    def owning(self, owned: Owned) -> Self:
+        """The record after an edit. The fields that it gives up are the application's again."""
+        is_same_place = all(getattr(owned, name) == getattr(self.owned, name) for name in _PLACE)
+        return replace(self, owned=owned, written=self.written_among(owned.fields) if is_same_place else ())
 
     def document(self) -> Document:
         owned = {name: value for name, value in vars(self.owned).items() if name != "default"}
@@ -65,6 +81,7 @@ class Record:
             "passing": self.passing and self.passing._asdict(),
             "refused": [{"document": id_, **refusal._asdict()} for id_, refusal in self.refused.items()],
             "passed_over": sorted(self.passed_over),
+            "written": self.written,
         }
 
     @classmethod
@@ -80,6 +97,7 @@ class Record:
             Pass(**document["passing"]) if document["passing"] else None,
             {each["document"]: Refusal(each["tenant"], each["cause"]) for each in document["refused"]},
             set(document["passed_over"]),
+            tuple(document["written"]),
         )
 
 

@@ -7,7 +7,7 @@ import pytest
 from pymongo import MongoClient
 
 from materializer import sync
-from tests.into.blog import COUNTING, COUNTS, counts, held, settled
+from tests.into.blog import COUNTING, COUNTS, counts, error_of, held, settled
 
 
 async def test_a_job_is_tried_applied_verified_and_purged(cli, harness, db, posts, tmp_path):
@@ -140,3 +140,16 @@ async def test_files_whose_views_own_one_field_are_refused(cli, command, tmp_pat
     (tmp_path / "views.json").write_text(json.dumps([COUNTS, {**COUNTS, "_id": "rival"}]))
     result = await (asyncio.to_thread(command, name, tmp_path) if name == "check" else cli(name, tmp_path))
     assert result.status == 1 and "both own 'commentCount'" in result.err
+
+
+@pytest.mark.parametrize("has_run", [True, pytest.param(False, marks=pytest.mark.soak)])
+async def test_a_purge_leaves_fields_that_the_view_has_never_written(harness, db, posts, has_run):
+    await harness.start()
+    if has_run:
+        await harness.views.declare(COUNTS)
+        await settled(harness)
+    failing = {"$set": {"title": {"$divide": [1, {"$multiply": [0, "$commentCount"]}]}}}
+    await harness.views.declare({**COUNTS, "pipeline": [*COUNTING, failing]})
+    await error_of(harness)
+    await harness.views.remove("counts", purge=True)
+    assert await posts.find().to_list() == [{"_id": n, "title": f"post {n}"} for n in range(4)]

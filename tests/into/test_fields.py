@@ -252,3 +252,34 @@ async def test_the_collection_is_in_the_source_database(harness, db, posts, sour
     assert await harness.views.verify(blog.name) and await harness.views.verify(sources[0].name)
     assert [await held(blog), await held(sources[0]), await counts(harness)] == [[2], [0, 1], [0, 1, 2, 3]]
     assert sorted(await blog.list_collection_names()) == ["comments", "posts"]
+
+
+async def test_including_a_document_owns_only_what_the_pipeline_has_put_in_it(harness, db, posts):
+    await posts.update_many({}, {"$set": {"stats.views": 9}})
+    pipeline = [*COUNTING, {"$set": {"stats.comments": "$commentCount"}}, {"$project": {"stats": 1}}]
+    await harness.start()
+    await harness.views.declare({**COUNTS, "pipeline": pipeline, "into": {"collection": "posts"}})
+    assert await counts(harness, field="stats") == [{"views": 9}] + [
+        {"views": 9, "comments": n} for n in (1, 2, 3)
+    ]
+
+
+async def test_no_text_in_a_key_stops_the_fields(harness, db):
+    await db.posts.insert_one({"_id": 0, "shop": "a", "tag": "x"})
+    pipeline = [{"$sortByCount": "$tag"}, {"$project": {"_id": 0, "tag": "$_id", "commentCount": "$count"}}]
+    into = {"collection": "posts", "on": "tag"}
+    await db.comments.insert_one({"shop": "a", "tag": "x"})
+    await harness.start()
+    await harness.views.declare({**COUNTS, "pipeline": pipeline, "into": into, "partition_by": "shop"})
+    await settled(harness)
+    tags = [
+        '{"$gt": ""}',
+        '{"$ref": 1, "$id": 1}',
+        '{"$binary": {"base64": "AAAA", "subType": "07"}}',
+        '{"a":' * 250 + "1" + "}" * 250,
+        {"$gt": ""},
+    ]
+    for number, tag in enumerate(tags, 1):
+        await db.posts.insert_one({"_id": number, "shop": "b", "tag": tag})
+        await db.comments.insert_many([{"shop": "b", "tag": tag}, {"shop": "a", "tag": "x"}])
+        assert await counts(harness) == [1 + number] + [1] * number

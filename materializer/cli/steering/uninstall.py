@@ -44,7 +44,7 @@ def _list(found: Installation, *, purge: bool) -> None:
             f"{name} ({counted(count, 'document')})" for name, count in found.targets.items()
         ],
         f"These fields of your documents {'are unset' if purge else 'keep their last values'}:": [
-            f"{record.owned.qualified}: {', '.join(record.owned.fields)}" for record in found.fields
+            f"{record.owned.qualified}: {', '.join(record.written)}" for record in found.fields
         ],
         "These former targets stay as they are, since an application has written to them:": found.taken_over,
     }

@@ -50,7 +50,8 @@ def overlap(one: str, other: str) -> bool:
 def _after(stage: Stage, known: list[str] | None) -> list[str] | None:
     (name, spec), kind = parts(stage), kind_of(stage)
     if name == "$project" and not is_exclusion(spec):
-        return _outermost([path for path, value in leaves({"_id": 1, **spec}) if _gives(path, value, known)])
+        entries = leaves({"_id": 1, **spec})
+        return _outermost([each for path, value in entries for each in _given_by(path, value, known)])
     if name in REPLACERS:
         return [path for path, _ in leaves(root)] if is_object(root := new_root(stage)) else None
     if kind.replaces and kind.merges:
@@ -66,11 +67,11 @@ def _after(stage: Stage, known: list[str] | None) -> list[str] | None:
     return _without(_outermost([*known, *values]), [path for path in values if values[path] == "$$REMOVE"])
 
 
-def _gives(path: str, value: Any, known: list[str] | None) -> bool:
-    """Whether an entry of an inclusion can give a field. Including one that the input lacks gives none."""
-    if flag(value):
-        return known is None or any(overlap(path, each) for each in known)
-    return flag(value) is not False and value != "$$REMOVE"
+def _given_by(path: str, value: Any, known: list[str] | None) -> list[str]:
+    """The paths that an entry of an inclusion can give. Including one gives only what the input has of it."""
+    if flag(value) and known is not None:
+        return [max(path, each, key=len) for each in known if overlap(path, each)]
+    return [] if flag(value) is False or value == "$$REMOVE" else [path]
 
 
 def _without(paths: list[str], removed: list[str]) -> list[str]:
