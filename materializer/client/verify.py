@@ -25,7 +25,6 @@ from materializer.plan import Plan
 from materializer.targets.freeze_record import floors_under
 from materializer.targets.freezing import Horizon
 from materializer.targets.history.erased import Erased
-from materializer.targets.history.record import History
 from materializer.views.definition import Definition
 from materializer.views.failure import Failure
 from storage import default_row_key
@@ -137,9 +136,7 @@ async def compare(
     is_first_build = not (has_rows or (record or {}).get("owner"))
     takes_all = (is_first_build and not frozen) or not can_freeze
     reference = Reference(view, await Catalog(db).facts_for(view), plan, as_of, skipped, overlay)
-    erased = None
-    if selection and record and (fields := History.of(record).erased_by):
-        erased = await Erased.read(db, record["_id"], fields)
+    erased = await Erased.read(db, view, record["_id"]) if selection and record else None
 
     def matched(reference: Reference) -> Awaitable[tuple[int, list[Encoded], Counter[bytes]]]:
         rows = expected_rows(sources, reference, chosen, erased)

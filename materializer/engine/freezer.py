@@ -25,15 +25,13 @@ from bson import Timestamp
 
 from materializer.records import REQUESTS
 from materializer.targets.freeze_record import Heritage, forget_floors
-from materializer.targets.freezing import Horizon, Thaw, before, expired_by
+from materializer.targets.freezing import Horizon, Thaw, before, expired_by, life_of
 from materializer.targets.late_spans import without_thawed
 from materializer.targets.pairs import Findings
 from materializer.targets.target import Target
 from materializer.views.definition import Freeze
 from storage.server.driver import Document, bookkeeping
 
-_GRACE = 60.0
-"""Seconds. With no TTL index to tell, documents are taken to outlast the freezing of their row by this."""
 _DATES_TOLD = 100
 
 
@@ -103,8 +101,7 @@ class Freezer:
         self, general: Horizon, rule: Freeze, after: float, right_at: Timestamp | None, cut: Timestamp
     ) -> Horizon:
         """For rows that were last right at that time, under a rule with this `after`."""
-        due, view = before(cut, rule.after), self.target.view
-        life = self.target.plan.shortest_life or after + _GRACE + view.max_delay + (view.refresh_every or 0)
+        due, life = before(cut, rule.after), life_of(self.target.view, self.target.plan, after)
         settled = before(right_at, after) if right_at else due
         return replace(
             general, final=min(due, max(settled, expired_by(cut, life))), settled=settled, right_at=right_at

@@ -259,18 +259,15 @@ def _frozen(search: _Search, probed: Encoded) -> _Dates:
 
 
 def with_outgrown(freezing: Document, findings: Findings, context: StepContext) -> Document:
-    """Count once each frozen date whose rows a source without events would now give otherwise."""
+    """Count once each frozen date whose rows would now be otherwise, though no late document shows it."""
     assert context.horizon is not None
     spans, since = freezing.get("late", ()), max(freezing.get("defined", -math.inf), context.horizon.expired)
 
     def is_known(prefix: str, date: float) -> bool:
         return any(Thaw(each["first"], each["last"], each["prefix"]).covers(date, prefix) for each in spans)
 
-    late = [
-        Late(prefix, date, date)
-        for prefix, date in findings.outgrown
-        if date >= since and not is_known(prefix, date)
-    ]
+    dates = {each for each in findings.outgrown if each.date >= since} | findings.in_the_way
+    late = [Late(prefix, date, date) for prefix, date in dates if not is_known(prefix, date)]
     return {**freezing, "late": with_late(spans, late, context.plan)} if late else freezing
 
 

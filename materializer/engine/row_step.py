@@ -172,7 +172,7 @@ class RowStep:
         if kept := [date for prefix, date in findings.kept if prefix not in held]:
             log.warning("frozen_rows_kept", view=self._target.view.name, rows=len(kept))
             after.freezing = with_kept(after.freezing, kept)
-        if findings.outgrown:
+        if findings.outgrown or findings.in_the_way:
             after.freezing = with_outgrown(after.freezing, findings, self._context)
         if self._dirty is None:
             after.looked_through = raw.key_of(raw.stored_id(self._old_rows[-1])) if self._old_rows else None

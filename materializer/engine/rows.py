@@ -38,7 +38,7 @@ class RowComparison:
         self._keys = set(selection.keys if isinstance(selection, Keys) else ())
         can_collide = self._plan.rows_by in ("identity", "group") and not self._is_whole
         colliding = partial(_colliding, context, target, self._keys) if can_collide else None
-        self.diff = Diff(target, context.naming, colliding, policies, renumber=renumber)
+        self.diff = Diff(target, context.naming, colliding, policies, context.horizon, renumber=renumber)
 
     async def run(self, pieces: Sequence[Selection], *, is_empty: bool, among_old_rows: bool) -> None:
         """Keys of the selection that are in none of the `pieces` have no rows."""

@@ -2,7 +2,7 @@
 
 >>> day = {"$dateToString": {"date": "$at", "format": "%Y-%m-%d", "timezone": "+09:00"}}
 >>> dating_of([{"$group": {"_id": day}}, {"$project": {"day": "$_id"}}], "day")
-Dating(period=86400.0, zone='+09:00', lead=0, calendar='+09:00')
+Dating(period=86400.0, zone='+09:00', lead=0, calendar='+09:00', is_text=True)
 """
 
 from collections.abc import Iterator, Mapping
@@ -62,6 +62,8 @@ class Dating:
     """How much earlier than the row's date a document can be, as when that date is a `$max`."""
     calendar: str | None = None
     """The zone in which the periods begin, also where the date is no text."""
+    is_text: bool | None = None
+    """None if the pipeline does not show whether it is a text or a date."""
 
 
 def dating_of(pipeline: Pipeline, field: str) -> Dating:
@@ -71,9 +73,9 @@ def dating_of(pipeline: Pipeline, field: str) -> Dating:
     if isinstance(shape, Stored):
         return Dating(0)
     if isinstance(shape, Time):
-        return Dating(shape.period, None, shape.lead, _named(shape.slice and shape.slice.zone))
+        return Dating(shape.period, None, shape.lead, _named(shape.slice and shape.slice.zone), False)
     if isinstance(shape, Text) and (time := periods.read(shape, _named(shape.zone) or UTC)):
-        return Dating(time.period, _named(shape.zone), time.lead, _named(shape.zone))
+        return Dating(time.period, _named(shape.zone), time.lead, _named(shape.zone), True)
     if isinstance(shape, Computed) or (isinstance(shape, Constant) and _is_date(shape.value)):
         return Dating(None)
     dates = [".".join(path) for path, each in _leaves(row) if _is_readable(each)]

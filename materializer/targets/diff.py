@@ -1,16 +1,21 @@
 """Comparing rows of a result with stored documents. Both sides are sorted by key, on disk if need be."""
 
 import asyncio
-from collections.abc import Callable, Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import count, groupby
 from operator import itemgetter
 from typing import Any, NamedTuple
+
+from more_itertools import map_reduce
 
 from materializer.batching import in_chunks
 from materializer.errors import ViewError
 from materializer.feed.snapshots import collect
 from materializer.pipeline.analysis.identity import NoIdentity, Row, content_of
 from materializer.targets.changes import Changes
+from materializer.targets.freezing import Horizon
+from materializer.targets.frozen_numbers import numbers_for
 from materializer.targets.naming import Naming
 from materializer.targets.pairs import Findings, Pair, Policy
 from materializer.targets.spool import Spool
@@ -54,12 +59,13 @@ class Diff:
         naming: Naming,
         colliding: Callable[[Encoded], Wrapped | None] | None,
         policies: Sequence[Policy],
+        horizon: Horizon | None,
         *,
         renumber: bool,
     ) -> None:
         self.changes, self.findings = Changes(), Findings()
         self._target, self._naming, self._colliding = target, naming, colliding
-        self._policies, self._renumber = policies, renumber
+        self._policies, self._horizon, self._renumber = policies, horizon, renumber
         self._given = 0
         self._both, self._contents = Spool(), Spool()
         """In `_both`, a given row is `(key, place, identity, value)`, and a stored one has place 0."""
@@ -149,7 +155,7 @@ class Diff:
         pairs = []
         for row in rows:
             own_key = first_key(key, row.identity)
-            if row is not rows[0]:
+            if row is not rows[0] or row.number > 1:
                 is_same = raw.canonical(row.identity) == raw.canonical(rows[0].identity)
                 own_key = clash_key(key, None if is_same else row.identity, row.number)
             stored_id = target.stored_id(own_key, row.identity if row.number == 1 else None)
@@ -173,11 +179,28 @@ class Diff:
             if number > 1 and not self._naming.identity.repeats:
                 self._duplicate(key)
             rows[identity, number] = row._replace(number=number)
+        if self._horizon and self._naming.identity.repeats and self._naming.identity.kind == "own":
+            rows = dict(self._around_frozen(self._horizon, key, given, stored))
         for document, own_key in stored.items():
             if own_key is not None and self._colliding and (other := self._colliding(document)):
                 number, value = number_in(own_key), self._target.at(key)[0].form.load_raw(document)
                 rows.setdefault((raw.canonical(other), number), _Given(key, 0, other, value, number))
         return list(rows.values())
+
+    def _around_frozen(
+        self, horizon: Horizon, key: str, given: list[_Given], stored: dict[Encoded, str | None]
+    ) -> Iterator[tuple[tuple[Key, int], _Given]]:
+        """Number the given rows of each identity so that the frozen ones keep their numbers."""
+        target, prefix, _ = self._target.at(key)
+        held: defaultdict[Key, dict[int, Encoded]] = defaultdict(dict)
+        for document, own_key in stored.items():
+            row = target.form.load_raw(document)
+            if own_key is not None and (id_ := raw.id_of(row)):
+                held[raw.key_of(id_)][number_in(own_key)] = row
+        for identity, same in map_reduce(given, lambda each: raw.canonical(each.identity)).items():
+            numbers = numbers_for([each.value for each in same], held[identity], horizon, prefix)
+            for each, number in zip(same, numbers, strict=True):
+                yield (identity, number), each._replace(number=number)
 
     def _removing(self, stored: Encoded, *, is_row: bool) -> Pair:
         target, prefix = self._holding(stored)

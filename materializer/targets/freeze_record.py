@@ -1,9 +1,11 @@
 """What a target's record keeps, so that its frozen rows outlast the view that froze them.
 
-It has the view's rule as `freeze`, with its `zone`, and the `floors` that earlier rules have left. A view
-that gives the target up leaves the `freezing` of its state there, for the next view to go on from.
+It has the view's rule as `freeze`, with its `zone` and the `life` of its documents, and the `floors` that
+earlier rules have left. A view that gives the target up leaves the `freezing` of its state there, for the
+next view to go on from.
 """
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -12,13 +14,14 @@ from bson import Timestamp
 from materializer.plan import Plan
 from materializer.records import LEASES, TARGETS
 from materializer.records.migrations import current_lease
-from materializer.targets.freezing import before
+from materializer.targets.freezing import before, expired_by, life_of
 from materializer.targets.naming import prefix_of
-from materializer.views.definition import Freeze
+from materializer.views.definition import Definition, Freeze
 from storage.server.driver import Database, Document, bookkeeping, find, resolved
 from storage.values import raw
 
 _LEFT = ("whole_at", "behind", "kept", "kept_dates", "partial", "late")
+_FROZEN = [{"freeze": {"$ne": None}}, {"floors.0": {"$exists": True}}]
 
 
 class Heritage(NamedTuple):
@@ -32,31 +35,44 @@ class Heritage(NamedTuple):
 
 
 async def keep_rule(
-    db: Database, record: Document, rule: Freeze | None, plan: Plan, checkpoint: Document, now: Timestamp
+    db: Database, record: Document, view: Definition, plan: Plan, checkpoint: Document, now: Timestamp
 ) -> Heritage:
     """Note the view's rule in its target's record, with a floor for each rule that it replaces."""
-    records, zone = bookkeeping(db, TARGETS), plan.zone
+    records, rule = bookkeeping(db, TARGETS), view.freeze
+    life = life_of(view, plan, rule.after) if rule else None
     own = _to_leave(checkpoint, record["_id"])
     left = own or record.get("freezing", {})
-    floors = floors_under(record, rule, left.get("whole_at") or now, left.get("behind", {}))
-    if not own and (record.get("partition_by") or record["partition"] is not None):
-        of_other_kind = None if record.get("partition_by") else {"$ne": None}
-        for other in await find(records, {"target": record["target"], "partition_by": of_other_kind}):
-            floors, left = (
-                _highest([*floors, *_moved_floors(other, record, now)]),
-                _moved(other, record, left),
-            )
-    noted = {"freeze": rule and {"field": rule.field, "after": rule.after}, "zone": zone, "floors": floors}
+    others = [] if own else await other_records(db, view)
+    right_at, behind = left.get("whole_at") or now, left.get("behind", {})
+    # Documents expire unseen only for the view that wrote the rows last.
+    seen_until = right_at if any(_is_later(other, left) for other in others) else now
+    floors = floors_under(record, rule, right_at, behind, seen_until)
+    if life and life > (record.get("life") or math.inf):  # a longer life does not bring documents back
+        floor = _floor_of(record, right_at, behind, seen_until)
+        floors = _highest([*floors, *[floor] * ("after" in floor)])
+    for other in others:
+        moved = _moved_floors(other, record, now, is_later=_is_later(other, left))
+        floors, left = _highest([*floors, *moved]), _moved(other, record, left)
+    noted: Document = {"freeze": rule and {"field": rule.field, "after": rule.after}}
+    noted |= {"zone": plan.zone, "life": life, "floors": floors}
     if any((record.get(name) or None) != (value or None) for name, value in noted.items()):
         mine = {"_id": record["_id"], "owner": record["owner"], "freeze": record.get("freeze")}
         await records.update_one(mine, {"$set": noted})
     return Heritage(floors, (record.get("freeze") or {}).get("after", 0), {} if own else left)
 
 
+async def other_records(db: Database, view: Definition) -> list[Document]:
+    """The records of the same rows from before a move between `partition` and `partition_by`."""
+    if view.partition_by is None and view.partition is None:
+        return []
+    of_other_kind = {"target": view.target, "partition_by": None if view.partition_by else {"$ne": None}}
+    return await find(bookkeeping(db, TARGETS), {**of_other_kind, "$or": _FROZEN})
+
+
 async def leave_freezing(db: Database, view: str, keep: str | None = None) -> None:
     """Note in a view's targets, except the one to `keep`, what its state knows of their frozen rows."""
-    records, frozen = bookkeeping(db, TARGETS), [{"freeze": {"$ne": None}}, {"floors.0": {"$exists": True}}]
-    for record in await find(records, {"owner": view, "_id": {"$ne": keep}, "$or": frozen}):
+    records = bookkeeping(db, TARGETS)
+    for record in await find(records, {"owner": view, "_id": {"$ne": keep}, "$or": _FROZEN}):
         for lease in await find(bookkeeping(db, LEASES), {"_id": view}):
             if left := _to_leave(current_lease(lease)["checkpoint"], record["_id"]):
                 await resolved(records.update_one({"_id": record["_id"]}, {"$set": {"freezing": left}}))
@@ -72,26 +88,38 @@ async def forget_rules(db: Database, record: Document) -> None:
     which = (
         {"target": record["target"], "owner": None} if record.get("partition_by") else {"_id": record["_id"]}
     )
-    fields = dict.fromkeys(("freeze", "zone", "floors", "freezing"), "")
+    fields = dict.fromkeys(("freeze", "zone", "life", "floors", "freezing"), "")
     await resolved(bookkeeping(db, TARGETS).update_many(which, {"$unset": fields}))
 
 
 def floors_under(
-    record: Document, rule: Freeze | None, right_at: Timestamp, behind: Document | None = None
+    record: Document,
+    rule: Freeze | None,
+    right_at: Timestamp,
+    behind: Document | None = None,
+    now: Timestamp | None = None,
 ) -> list[Document]:
     """Those that a target has once this is its view's rule, if its rows were last right at that time."""
     floors, old = list(record.get("floors", ())), record.get("freeze")
     if old and (rule is None or (old["field"], old["after"]) != (rule.field, rule.after)):
-        earlier = {prefix: before(time, old["after"]) for prefix, time in (behind or {}).items()}
-        own = {"field": old["field"], "before": before(right_at, old["after"]), "zone": record.get("zone")}
-        floors.append(own | ({"behind": earlier} if earlier else {}))
+        floors.append(_floor_of(record, right_at, behind or {}, now or right_at))
     return _highest(floors)
+
+
+def _floor_of(record: Document, right_at: Timestamp, behind: Document, now: Timestamp) -> Document:
+    """What the record's rule had frozen, and what it would keep now because documents may have expired."""
+    field, after = record["freeze"]["field"], record["freeze"]["after"]
+    gone = min(before(now, after), expired_by(now, record.get("life") or math.inf))
+    earlier = {prefix: max(before(time, after), gone) for prefix, time in behind.items()}
+    floor = {"field": field, "before": max(before(right_at, after), gone), "zone": record.get("zone")}
+    is_unsettled = gone > before(min([right_at, *behind.values()]), after)
+    return floor | ({"behind": earlier} if earlier else {}) | ({"after": after} if is_unsettled else {})
 
 
 def _highest(floors: Sequence[Document]) -> list[Document]:
     """The floors that no other covers."""
     by_place = {
-        (floor["field"], floor.get("prefix"), floor.get("zone"), tuple(floor.get("behind", ()))): floor
+        (*map(floor.get, ("field", "prefix", "zone", "after")), *floor.get("behind", ())): floor
         for floor in sorted(floors, key=lambda floor: floor["before"])
     }
     return list(by_place.values())
@@ -110,10 +138,18 @@ def _prefix(record: Document) -> str:
     return prefix_of(raw.tagged(record["partition"]))
 
 
-def _moved_floors(other: Document, record: Document, now: Timestamp) -> list[Document]:
+def _is_later(other: Document, left: Document) -> bool:
+    """Whether the other record's view wrote the rows after the one that has left this."""
+    theirs = other.get("freezing")
+    return bool(theirs and not (left.get("whole_at") and left["whole_at"] >= theirs["whole_at"]))
+
+
+def _moved_floors(other: Document, record: Document, now: Timestamp, *, is_later: bool) -> list[Document]:
     """The floors for rows that a view with `partition` left to one with `partition_by`, or the reverse."""
     left = other.get("freezing", {})
-    floors = floors_under(other, None, left.get("whole_at") or now, left.get("behind"))
+    floors = floors_under(
+        other, None, left.get("whole_at") or now, left.get("behind"), now if is_later else None
+    )
     if record.get("partition_by"):
         return [{**floor, "prefix": _prefix(other)} for floor in floors]
     own = _prefix(record)
@@ -126,9 +162,9 @@ def _moved_floors(other: Document, record: Document, now: Timestamp) -> list[Doc
 
 def _moved(other: Document, record: Document, left: Document) -> Document:
     """Add what the other record has on the same rows, if its view wrote them later."""
-    theirs = other.get("freezing")
-    if not theirs or (left.get("whole_at") and left["whole_at"] >= theirs["whole_at"]):
+    if not _is_later(other, left):
         return left
+    theirs: Document = other["freezing"]
     if not record.get("partition_by"):
         own = _prefix(record)
         late = [{**each, "prefix": ""} for each in theirs.get("late", ()) if each["prefix"] in (None, own)]

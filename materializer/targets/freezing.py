@@ -15,11 +15,15 @@ from typing import NamedTuple
 from bson import Timestamp
 
 from materializer.errors import ViewError
+from materializer.plan import Plan
 from materializer.targets.row_dates import date_of, value_at
-from materializer.views.definition import Freeze
+from materializer.views.definition import Definition, Freeze
 from storage.server.driver import Document
 from storage.values import raw
 from storage.values.raw import Encoded
+
+GRACE = 60.0
+"""Seconds. With no TTL index to tell, documents are taken to outlast the freezing of their row by this."""
 
 
 class Thaw(NamedTuple):
@@ -39,7 +43,8 @@ class Horizon:
 
     floors: Sequence[Document]
     """Each has a `field` and the date `before` which it freezes. It may have a `zone`, the one `prefix` that
-    it is for, and under `behind` earlier dates for the partitions that were stopped."""
+    it is for, and under `behind` earlier dates for the partitions that were stopped. One that also covers
+    rows which were not up to date has the `after` of its rule."""
     field: str | None
     final: float
     """Rows with an earlier date stay as they are."""
@@ -88,10 +93,10 @@ class Horizon:
         return self.behind.get(prefix, self) if self.behind else self
 
     def is_frozen(self, row: Encoded, prefix: str) -> bool:
-        return self._is_below(row, prefix, self.of(prefix).final)
+        return self._is_below(row, prefix, self.of(prefix).final, None)
 
     def is_settled(self, row: Encoded, prefix: str) -> bool:
-        return self._is_below(row, prefix, self.of(prefix).settled)
+        return self._is_below(row, prefix, self.of(prefix).settled, self.of(prefix).right_at)
 
     def date_in(self, row: Encoded) -> float | None:
         """The date by which a thaw chooses the row: that of the present rule, or else of an earlier one."""
@@ -114,9 +119,11 @@ class Horizon:
         rules = [{"field": self.field}, *self.floors] if self.field else self.floors
         return [(rule, date_of(value_at(row, rule["field"]), rule.get("zone", self.zone))) for rule in rules]
 
-    def _is_below(self, row: Encoded, prefix: str, bound: float) -> bool:
+    def _is_below(self, row: Encoded, prefix: str, bound: float, back_at: Timestamp | None) -> bool:
         for rule, date in self._dates(row):
             limit = rule.get("behind", {}).get(prefix, rule.get("before", bound))
+            if back_at and "after" in rule:
+                limit = min(limit, before(back_at, rule["after"]))
             if date is not None and date < limit and rule.get("prefix") in (None, prefix):
                 own = self.date_in(row) if self.thaws else None
                 return own is None or not any(thaw.covers(own, prefix) for thaw in self.thaws)
@@ -126,6 +133,11 @@ class Horizon:
 def before(time: Timestamp | None, seconds: float) -> float:
     """The date that is so much earlier than a cut. With no cut, it is earlier than any."""
     return 1000 * (time.time - seconds) if time else -math.inf
+
+
+def life_of(view: Definition, plan: Plan, after: float) -> float:
+    """The seconds by which documents are taken to outlast their row's date, under this `after`."""
+    return plan.shortest_life or after + GRACE + view.max_delay + (view.refresh_every or 0)
 
 
 def expired_by(cut: Timestamp, life: float) -> float:

@@ -52,6 +52,8 @@ class Findings:
     """Rows that have frozen since they were last right, and differ now."""
     outgrown: set[Dated] = field(default_factory=set)
     """Rows that froze earlier and differ now, if no event can tell of late documents."""
+    in_the_way: set[Dated] = field(default_factory=set)
+    """Frozen rows whose key the pipeline now gives to a row with a later date."""
     partial: set[float] = field(default_factory=set)
     """The dates of rows that are written though some of their documents may have expired."""
 

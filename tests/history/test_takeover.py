@@ -132,3 +132,32 @@ async def test_history_that_comes_during_an_unfinished_first_build_is_kept(harne
     await harness.start()
     await harness.views.wait("daily", timeout=PATIENCE)
     assert await column(db, "qty") == [7] + [10] * 4
+
+
+@pytest.mark.soak
+async def test_only_the_documents_that_lack_a_field_are_migrated(harness, job):
+    await harness.db.daily.update_many({"_id.day": {"$gte": day(5)}}, {"$set": {"billable": 6}})
+    await harness.start()
+    await refused(harness, billable(None, overwrite_target=True), "frozen_fields_changed")
+    await applied(harness, billable([{"$set": {"billable": "$qty"}}], overwrite_target=True))
+    assert await column(harness.db, "billable") == [7] * 4 + [6] * 2 + [10] * 2
+
+
+AS_TEXT = {"$dateToString": {"date": "$at", "format": "%Y-%m-%d"}}
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize(
+    ("key", "theirs", "words"),
+    [
+        (None, {"day": f"{day(5):%Y-%m-%d}", "user": "ann"}, "has a text in '_id.day'"),
+        ({"day": AS_TEXT, "user": "$user"}, {"day": day(5), "user": "ann"}, "has a date in '_id.day'"),
+        (None, {"day": day(5)}, "none has '_id.user'"),
+    ],
+)
+async def test_a_key_of_another_form_is_refused_and_not_counted_twice(harness, key, theirs, words):
+    await stock(harness.db)
+    await harness.db.daily.insert_one(document := {"_id": theirs, "qty": 10})
+    await harness.start()
+    assert words in await refused(harness, daily(key, overwrite_target=True), "target_occupied")
+    assert await stored(harness.db) == [document]

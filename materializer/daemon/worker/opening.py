@@ -21,6 +21,7 @@ from materializer.records.leases import Lease
 from materializer.targets.freeze_record import keep_rule, leave_freezing
 from materializer.targets.generations import GenerationsTarget
 from materializer.targets.history.edits import Edit, Standing
+from materializer.targets.history.erased import Erased
 from materializer.targets.history.keeper import HistoryKeeper
 from materializer.targets.indexes import create_indexes, keep_indexes
 from materializer.targets.occupancy import refuse_expiry
@@ -55,12 +56,14 @@ async def open_view(
     )
     standing = Standing.of(lease.checkpoint, placement)
     keeper = await HistoryKeeper.admit(Edit(host.db, view, plan, placement, record, standing, host.feed.cut))
-    heritage = await keep_rule(host.db, record, view.freeze, plan, lease.checkpoint, host.feed.cut)
+    heritage = await keep_rule(host.db, record, view, plan, lease.checkpoint, host.feed.cut)
     if record["form"] != view.form:
         await _change_form(host, _target(host, record["form"], view, plan, placement))
     target = _target(host, view.form, view, plan, placement)
     await _open(target, record)
     await _keep_history(host, keeper, target, lease, seat)
+    if (view.freeze or heritage.floors) and (erased := await Erased.read(host.db, view, placement.id)):
+        target.is_erased = erased.has
     await target.look_for_clashes()
     collation = plan.collation if target.order else None
     told = {"order": target.order, "collation": collation, "tombstone_ttl": view.tombstone_ttl}

@@ -1,7 +1,7 @@
 """Deciding what a definition means for the rows that its target has. `apply` and the daemon both ask here."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -12,9 +12,8 @@ from materializer.errors import ViewError
 from materializer.pipeline.effects import fields_set, top_of
 from materializer.pipeline.stages import REPLACERS, Pipeline, name_of
 from materializer.plan import Plan
-from materializer.records import TARGETS
-from materializer.targets.freeze_record import floors_under
-from materializer.targets.freezing import Horizon, expired_by
+from materializer.targets.freeze_record import floors_under, other_records
+from materializer.targets.freezing import GRACE, Horizon, expired_by
 from materializer.targets.history.migration import Migration, digest_of_stages, pending
 from materializer.targets.history.record import History, shape_of, top_level
 from materializer.targets.history.stored import StoredRows
@@ -24,8 +23,6 @@ from materializer.views.definition import Definition
 from storage.server.driver import Database, Document, bookkeeping
 
 _NAMED = 10
-_GRACE = 60
-"""Seconds. With no TTL index to tell, a rebuild takes documents to outlast their row's freezing by this."""
 
 
 class Standing(NamedTuple):
@@ -76,13 +73,16 @@ class Edit:
                 code="refused",
             )
         digest = None if self._stages is None else digest_of_stages(self._stages)
+        moved = [] if self.standing.right_at else await other_records(self.db, view)
+        earlier = [history for history in map(History.of, moved) if history.shape]
+        old = self._after_a_move(old, earlier, digest) if earlier else old
         migrated = list(dict.fromkeys([*old.migrated, *filter(None, [digest])]))
         new = replace(old, shape=shape, replaced=None, migrate=digest, migrated=migrated)
         if await self._takes_over(old):
             return await self._judge_takeover(new)
         is_unbuilt = old.replaced is not None and old.replaced["right_at"] == self.standing.right_at
         stored = old.replaced["shape"] if old.replaced and is_unbuilt else old.shape
-        stored = stored or unrecorded or await self._shape_before_a_move() or shape
+        stored = stored or unrecorded or (earlier[0].shape if earlier else None) or shape
         # `[]` changes no row, so it can be used again, though not by being left in the file.
         is_fresh = digest not in (None, old.migrate) and not (self._stages and digest in old.migrated)
         if (stored == shape and not is_fresh) or self.standing.is_first_build or not await self._has_rows():
@@ -113,23 +113,32 @@ class Edit:
         may = view.freeze and view.overwrite_target and self.standing.right_at is None
         return bool(may) and old.takeover is None and await self.takeover.is_due()
 
-    async def _shape_before_a_move(self) -> Document | None:
-        """That of the rows which views with `partition` left to one with `partition_by`, or the reverse."""
-        of_other_kind = {"partition_by": None if self.view.partition_by else {"$ne": None}}
-        frozen = {"target": self.view.target, "freeze": {"$ne": None}, "history.shape": {"$ne": None}}
-        return History.of(await bookkeeping(self.db, TARGETS).find_one(frozen | of_other_kind)).shape
+    def _after_a_move(self, own: History, earlier: Sequence[History], digest: str | None) -> History:
+        """Add the migrations of views with `partition` to one with `partition_by`, or the reverse."""
+        if any(each.migration for each in earlier):
+            raise _half_way()
+        lacks_it = own.shape is not None and self.view.partition_by is not None
+        has_run = {digest in each.migrated for each in earlier} | ({False} if lacks_it else set())
+        if self._stages and digest not in own.migrated and len(has_run) > 1:
+            raise ViewError(
+                f"`freeze.migrate` has run on only some partitions of {self.view.target!r}.",
+                "Run it on each of the others, in a view with `partition`. Then give this one `migrate: []`.",
+                code="migrate_failed",
+            )
+        migrated = list(dict.fromkeys(each for history in (own, *earlier) for each in history.migrated))
+        return replace(own, migrated=migrated, migrate=own.migrate if own.shape else earlier[0].migrate)
 
     async def _judge_takeover(self, new: History) -> Verdict:
         """Documents that have the rows' fields are not migrated: a restored copy may have been already."""
         assert new.shape is not None
-        survey = await self.takeover.survey(self.placement.form.scope, self.now)
-        lacking = top_level(new.shape["fields"]) - survey.fields - {self.view.stamp}
-        new = replace(new, takeover=BEGINNING)
-        if lacking and survey.frozen and self._stages is None:
+        wanted = top_level(new.shape["fields"]) - {self.view.stamp}
+        survey = await self.takeover.survey(self.placement.form.scope, self.now, wanted)
+        new, lacking = replace(new, takeover=BEGINNING), survey.lacking
+        if survey.frozen_lacking and self._stages is None:
             raise ViewError(
-                f"The {survey.frozen:,} documents of {self.view.target!r} that would become frozen rows lack "
-                f"{_listed(lacking)}, which the view's rows have.",
-                _how_to_migrate(lacking),
+                f"Documents of {self.view.target!r} that would become frozen rows lack "
+                f"{_listed(survey.frozen_lacking)}, which the view's rows have.",
+                _how_to_migrate(survey.frozen_lacking),
                 code="frozen_fields_changed",
             )
         return Verdict(await self._with_migration(new, lacking) if lacking else new, survey.frozen)
@@ -138,11 +147,7 @@ class Edit:
         if not (stages := self._stages):
             return new
         if new.migration is not None:
-            raise ViewError(
-                "The rows are half way through an earlier `freeze.migrate`.",
-                "Declare the view with that one until it is ok, and then with this one.",
-                code="migrate_failed",
-            )
+            raise _half_way()
         unset = set(added) - {top_of(name) for stage in stages for name in fields_set(stage)}
         if unset and not REPLACERS.intersection(map(name_of, stages)):
             raise ViewError(
@@ -150,8 +155,11 @@ class Edit:
                 'Set each there. To leave one out of the old rows, set it to "$$REMOVE".',
                 code="frozen_fields_changed",
             )
-        await self.migration(self.rows).try_out(stages, self.placement.form.scope if new.takeover else None)
-        return replace(new, migration=pending(stages))
+        migration = pending(stages, added if new.takeover else ())
+        await self.migration(self.rows).try_out(
+            migration, self.placement.form.scope if new.takeover else None
+        )
+        return replace(new, migration=migration)
 
     async def _has_rows(self) -> bool:
         target = bookkeeping(self.db, self.view.target)
@@ -195,13 +203,21 @@ class Edit:
     def _horizon(self) -> Horizon:
         """The rows that a rebuild would keep: also those whose documents may have expired in an outage."""
         rule, right_at = self.view.freeze, self.standing.right_at or self.now
-        floors = floors_under(self.record, rule, right_at)
+        floors = floors_under(self.record, rule, right_at, now=self.now)
         if rule is None:
             return Horizon.at(right_at, None, floors, None)
-        leeway = self.plan.shortest_life - rule.after if self.plan.shortest_life else _GRACE
+        leeway = self.plan.shortest_life - rule.after if self.plan.shortest_life else GRACE
         second = min(max(expired_by(self.now, leeway) / 1000, 0), self.now.time)
         expired = Timestamp(math.ceil(second), 0)
         return Horizon.at(max(right_at, expired), rule, floors, self.plan.zone)
+
+
+def _half_way() -> ViewError:
+    return ViewError(
+        "The rows are half way through an earlier `freeze.migrate`.",
+        "Declare the view as it was then until it is ok, and then declare this one.",
+        code="migrate_failed",
+    )
 
 
 def _how_to_migrate(added: Collection[str]) -> str:

@@ -61,7 +61,10 @@ async def carry_out_erasures(writer: HistoryWriter, rows: StoredRows, horizon: H
 async def _erase(writer: HistoryWriter, rows: StoredRows, horizon: Horizon, request: Document) -> int:
     """Gives how many matching rows stay, as they are not frozen."""
     target, fields, staying = writer.target.placement.id, horizon.fields, 0
-    erased, withdrawn = Erased(target, fields), OwnershipLost("A request to erase rows was withdrawn.")
+    erased, withdrawn = (
+        Erased(writer.target.view, fields),
+        OwnershipLost("A request to erase rows was withdrawn."),
+    )
     async for page in matching(rows, bson.decode(request["where"], CODEC)):
         frozen = [each for each in page if horizon.is_frozen(each.row, each.prefix)]
         staying += len(page) - len(frozen)

@@ -9,7 +9,6 @@ from materializer.records.leases import Lease
 from materializer.targets.freeze_record import floors_under
 from materializer.targets.freezing import Horizon
 from materializer.targets.history.edits import Edit
-from materializer.targets.history.erased import Erased
 from materializer.targets.history.erasure import carry_out_erasures
 from materializer.targets.history.record import History
 from materializer.targets.history.writer import HistoryWriter
@@ -58,13 +57,11 @@ class HistoryKeeper:
         horizon = Horizon.at(
             edit.now,
             rule,
-            floors_under(edit.record, rule, edit.standing.right_at or edit.now),
+            floors_under(edit.record, rule, edit.standing.right_at or edit.now, now=edit.now),
             edit.plan.zone,
         )
         await edit.takeover.finish(writer, page_rows, edit.now)
         await edit.migration(rows).finish(writer)
         if horizon.fields:
             await carry_out_erasures(writer, rows, horizon)
-        if fields := writer.history.erased_by:
-            target.is_erased = (await Erased.read(edit.db, edit.placement.id, fields)).has
         return writer.has_written

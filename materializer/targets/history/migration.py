@@ -35,9 +35,13 @@ def digest_of_stages(stages: Pipeline) -> str:
     ).hexdigest()
 
 
-def pending(stages: Pipeline) -> Document:
-    """The `migration` of a history in which these stages have yet to begin."""
-    return {"stages": bson.encode({"stages": stages}, codec_options=CODEC), "after": None}
+def pending(stages: Pipeline, lacking: Collection[str]) -> Document:
+    """The `migration` of a history in which these stages have yet to begin.
+
+    If any fields are named as `lacking`, the stages are only for the rows that lack one of them.
+    """
+    work = {"stages": stages, "lacking": sorted(lacking)}
+    return {"stages": bson.encode(work, codec_options=CODEC), "after": None}
 
 
 @dataclass(frozen=True)
@@ -48,20 +52,25 @@ class Migration:
     """Those by which rows are frozen."""
     now: Timestamp
 
-    async def try_out(self, stages: Pipeline, query: Document | None) -> None:
+    async def try_out(self, migration: Document, query: Document | None) -> None:
         """Raise if the stages fail on any row, or document that matches: none changes unless all can."""
         async for page in self.rows.pages(query):
-            await self._changes(page, stages)
+            await self._of_page(page, migration)
 
     async def finish(self, writer: HistoryWriter) -> None:
         """Go on from where the history says."""
         if (progress := writer.history.migration) is None:
             return
-        stages = bson.decode(progress["stages"], CODEC)["stages"]
         async for page in self.rows.pages(after=progress["after"]):
             moved_on = replace(writer.history, migration={**progress, "after": position_of(page)})
-            await writer.commit(await self._changes(page, stages), moved_on)
+            await writer.commit(await self._of_page(page, progress), moved_on)
         await writer.commit([], replace(writer.history, migration=None))
+
+    async def _of_page(self, page: Sequence[Stored], migration: Document) -> list[Change]:
+        work = bson.decode(migration["stages"], CODEC)
+        if lacking := {name.encode() for name in work["lacking"]}:
+            page = [each for each in page if not lacking <= raw.fields(each.row).keys()]
+        return await self._changes(page, work["stages"]) if page else []
 
     async def _changes(self, page: Sequence[Stored], stages: Pipeline) -> list[Change]:
         try:

@@ -4,7 +4,7 @@ All of them become rows, whatever their date. The build that follows keeps those
 computes the rest, so no delay in between can cost a document that is old enough.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -14,6 +14,7 @@ from operator import itemgetter
 from bson import Timestamp
 
 from materializer.errors import ViewError
+from materializer.pipeline.analysis.given import is_within
 from materializer.pipeline.analysis.lineage import MISSING, Value, row_of
 from materializer.pipeline.stages import path_of
 from materializer.plan import Plan
@@ -22,6 +23,7 @@ from materializer.targets.history.stored import Stored, StoredRows, position_of
 from materializer.targets.history.writer import HistoryWriter
 from materializer.targets.naming import Naming
 from materializer.targets.placement import Placement
+from materializer.targets.row_dates import value_at
 from materializer.targets.spool import Spool
 from materializer.views.definition import Definition
 from storage.log import LOGS, Log
@@ -29,6 +31,7 @@ from storage.server.driver import Database, Document, bookkeeping
 from storage.values import raw
 from storage.values.form import Form, is_row
 from storage.values.keys import first_key, plain_key
+from storage.values.raw import Encoded
 from storage.writing.change import Change, removal
 
 BEGINNING = {"copied": True, "after": None}
@@ -45,9 +48,33 @@ class _Unfit(Exception):
 class Survey:
     """What the documents to take over are like."""
 
+    wanted: Set[str]
+    """The top-level fields that the view's rows have."""
     frozen: int = 0
-    fields: set[str] = field(default_factory=set)
-    """The top-level fields that any of them has."""
+    _lacked: dict[bool, set[str]] = field(default_factory=lambda: {False: set(), True: set()})
+    """What some document of a job lacks, by whether that would freeze."""
+    _copied: set[str] | None = None
+    """What some copied row has. The others may lack a field because the pipeline gave them none."""
+
+    @property
+    def lacking(self) -> set[str]:
+        return self._lacked[False] | self._lacked[True] | self._lacked_by_copies
+
+    @property
+    def frozen_lacking(self) -> set[str]:
+        return self._lacked[True] | self._lacked_by_copies if self.frozen else set()
+
+    def add(self, stored: Stored, *, is_frozen: bool) -> None:
+        self.frozen += is_frozen
+        fields = {*raw.loosely(stored.row), *stored.form.scope}
+        if is_row(raw.loosely(stored.document)):
+            self._copied = fields.union(self._copied or ())
+        else:
+            self._lacked[is_frozen] |= self.wanted - fields
+
+    @property
+    def _lacked_by_copies(self) -> set[str]:
+        return set() if self._copied is None else set(self.wanted - self._copied)
 
 
 @dataclass(frozen=True)
@@ -65,9 +92,10 @@ class Takeover:
         query = self._plain if has_rows else form.scope
         return await bookkeeping(self.db, self.view.target).find_one(query, {"_id": 1}) is not None
 
-    async def survey(self, query: Document, now: Timestamp) -> Survey:
+    async def survey(self, query: Document, now: Timestamp, wanted: Set[str] = frozenset()) -> Survey:
         """Look through the documents that match. Raises if any cannot become a row."""
-        horizon, survey = Horizon.at(now, self.view.freeze, (), self.plan.zone), Survey()
+        horizon, survey = Horizon.at(now, self.view.freeze, (), self.plan.zone), Survey(wanted)
+        unseen = self._parts_of_key
         faults: list[str] = []
         count = 0
         with closing(Spool()) as claims:
@@ -80,8 +108,9 @@ class Takeover:
                         continue
                     for claim in _claims(stored, change):
                         claims.add((claim, stored.name), len(claim) + len(stored.name))
-                    survey.frozen += horizon.is_frozen(stored.row, stored.prefix)
-                    survey.fields.update(raw.loosely(stored.row), stored.form.scope)
+                    survey.add(stored, is_frozen=horizon.is_frozen(stored.row, stored.prefix))
+                    is_copied = is_row(raw.loosely(stored.document))
+                    unseen = [path for path in unseen if not (is_copied or value_at(stored.row, path))]
             for claim, same in groupby(claims, itemgetter(0)):
                 if claim.startswith("key") or not faults:  # two with one key also need one `_id`
                     first, *others = (name for _, name in same)
@@ -91,6 +120,8 @@ class Takeover:
         if faults:
             more = f"; and {count - len(faults):,} more" if count > len(faults) else ""
             raise self._refusal("; ".join(faults) + more)
+        if unseen and survey.frozen:  # a $group leaves out a missing part, so single documents may lack one
+            raise self._refusal(f"none has {unseen[0]!r}, which is a part of the key")
         return survey
 
     async def begin_logs(self) -> None:
@@ -142,6 +173,7 @@ class Takeover:
             own_key = Naming(self.plan.identity, self.placement.row_key).key(identity)
             if not is_copied:
                 self._check_key(raw.loosely(row))
+                self._check_date(row)
                 key = first_key(own_key, identity)
                 stored_id = form.stored_id_raw(key, identity)
             elif plain_key(key) != plain_key(own_key):
@@ -168,6 +200,22 @@ class Takeover:
                 parts = list(value) if isinstance(value, dict) else None
                 if parts is None or parts != [name for name in expected.fields if name in parts]:
                     raise _Unfit(f"does not have {', '.join(expected.fields)} in {path!r}, in that order")
+
+    def _check_date(self, row: Encoded) -> None:
+        """Refuse a text in the key where the pipeline gives a date, or the reverse."""
+        if self.view.freeze is None or self.plan.dating is None:
+            return
+        path, is_text = self.view.freeze.field, self.plan.dating.is_text
+        if is_text is None or not any(is_within(path, each) for each in self.view.key_fields or ["_id"]):
+            return
+        if (date := value_at(row, path)) and raw.kind_of(date) == (raw.DATE if is_text else raw.TEXT):
+            found, given = ("a date", "a text") if is_text else ("a text", "a date")
+            raise _Unfit(f"has {found} in {path!r}, where the pipeline gives {given}")
+
+    @property
+    def _parts_of_key(self) -> list[str]:
+        keys = ((path, self._row.at(path_of(path))) for path in self.view.key_fields or ["_id"])
+        return [f"{path}.{name}" for path, key in keys if key.origin is None for name in key.fields]
 
     def _refusal(self, faults: str) -> ViewError:
         return ViewError(

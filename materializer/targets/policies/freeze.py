@@ -14,11 +14,14 @@ class KeepFrozen:
 
     def __call__(self, pairs: list[Pair], findings: Findings) -> list[Pair]:
         frozen = [self._frozen_row(pair) for pair in pairs]
-        frozen_keys = {pair.key for pair, row in zip(pairs, frozen, strict=True) if row}
+        frozen_keys = {pair.key: row for pair, row in zip(pairs, frozen, strict=True) if row}
         allowed = []
         for pair, frozen_row in zip(pairs, frozen, strict=True):
             if pair.row and (error := self.horizon.fault_in(pair.key, pair.row)):
                 findings.refuse(pair.prefix, pair.key, error)
+            holder = frozen_keys.get(pair.key)
+            if holder and pair.row and not self.horizon.is_frozen(pair.row, pair.prefix):
+                findings.in_the_way.add(self._dated(pair, holder))
             is_new = pair.row is not None and not pair.is_stored_row
             if frozen_row:
                 allowed.append(self._kept(pair, frozen_row, findings))
