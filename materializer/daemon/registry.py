@@ -312,14 +312,27 @@ class Registry:
         if spec.planned is None or spec.placement is None:
             # If it has never run, its target is any collection, which may well be the application's.
             keeps_time = declared.target in storages and not spec.paused
-            return Footprint(declared.target, declared.partition, {}, queue, declared.together, keeps_time)
+            written_by = spec.placement.form.partition_field if spec.placement else None
+            return Footprint(
+                declared.target, declared.partition, {}, queue, declared.together, keeps_time, written_by
+            )
         view, plan = spec.view, spec.plan
         reads = {
             plan.qualified(name): view.partition if read.confined else None
             for name, read in plan.inputs.items()
         }
         keeps_time = not (view.paused or plan.periodic)
-        return Footprint(view.target, spec.placement.form.partition, reads, queue, view.together, keeps_time)
+        form, read_by = spec.placement.form, view.partition_field or plan.setting.partition_field
+        return Footprint(
+            view.target,
+            form.partition,
+            reads,
+            queue,
+            view.together,
+            keeps_time,
+            form.partition_field,
+            read_by,
+        )
 
     def _unreadable(self, inputs: Iterable[str]) -> ViewError | None:
         for name in sorted(inputs):

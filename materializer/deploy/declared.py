@@ -31,7 +31,8 @@ def footprint(view: Definition, reads: Iterable[str]) -> Footprint:
     read = {
         name: None if name in view.unpartitioned else partition for name in reads if name not in of_source
     }
-    return Footprint(view.target, partition, read, view.queue, view.together)
+    field = view.partition_field
+    return Footprint(view.target, partition, read, view.queue, view.together, written_by=field, read_by=field)
 
 
 async def readers_of(
@@ -41,7 +42,8 @@ async def readers_of(
     catalog, footprints = Catalog(db), {}
     for view in map(Declared.of, views.values()):
         if view.name in names:
-            footprints[view.name] = Footprint(view.target, view.partition, {})
+            field = view.definition.partition_field if isinstance(view.definition, Definition) else None
+            footprints[view.name] = Footprint(view.target, view.partition, {}, written_by=field)
         elif isinstance(view.definition, Definition):
             footprints[view.name] = footprint(view.definition, await catalog.facts_for(view.definition))
     upstream = upstream_views(footprints)

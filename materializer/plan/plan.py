@@ -114,6 +114,8 @@ class Plan:
     partitioning: Partitioning | None
     """Under `partition_by`, where every document of the pipeline carries its partition."""
     unpartitioned: frozenset[str]
+    unconfined: frozenset[str]
+    """Those, and the collections under them if they are standard views. All their partitions are read."""
     failures: Table | None
     """The table of skipped keys, if the view skips what fails or has `partition_by`."""
     has_turned_joins: bool

@@ -153,6 +153,7 @@ def make_plan(
         failures=FAILURES if view.on_error == "skip" or partitioning else None,
         partitioning=partitioning,
         unpartitioned=frozenset(view.unpartitioned),
+        unconfined=frozenset(unconfined),
         has_turned_joins=any(map(is_turned, (each for node in nodes for each in node.joins))),
         databases={name: each.database for name, each in facts.items() if each.database},
     )

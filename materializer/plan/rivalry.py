@@ -74,6 +74,8 @@ def _in_circles(views: Mapping[str, Planned], owners: Mapping[str, Owned]) -> It
                 plan.qualified(each): view.partition if read.confined else None
                 for each, read in plan.inputs.items()
             },
+            written_by=view.partition_field or plan.setting.partition_field,
+            read_by=view.partition_field or plan.setting.partition_field,
         )
         for name, (view, plan, _) in views.items()
     }

@@ -18,20 +18,28 @@ class Footprint:
     together: str | None = None
     keeps_time: bool = True
     """False if it is paused, or right only as of its `refresh_every`. Its target is then any collection."""
+    written_by: str | None = None
+    read_by: str | None = None
+    """The fields that have the partition, in the target and in what it reads. None may be any other's."""
 
 
 def upstream_views(footprints: Mapping[str, Footprint]) -> dict[str, frozenset[str]]:
     writers: defaultdict[str, defaultdict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
+    fields: defaultdict[str, set[str]] = defaultdict(set)
     for name, footprint in footprints.items():
         writers[footprint.target][repr(footprint.partition)].add(name)
+        fields[footprint.target].update(filter(None, [footprint.written_by]))
 
-    def writers_of(collection: str, partition: Any) -> Iterator[str]:
+    def writers_of(collection: str, partition: Any, field: str | None) -> Iterator[str]:
         by_partition: Mapping[str, set[str]] = writers.get(collection, {})
-        for written in by_partition if partition is None else {repr(partition), repr(None)}:
+        cuts_across = partition is None or (field is not None and fields[collection] - {field})
+        for written in by_partition if cuts_across else {repr(partition), repr(None)}:
             yield from by_partition.get(written, ())
 
     return {
-        name: frozenset(writer for read in footprint.reads.items() for writer in writers_of(*read))
+        name: frozenset(
+            writer for read in footprint.reads.items() for writer in writers_of(*read, footprint.read_by)
+        )
         for name, footprint in footprints.items()
     }
 

@@ -59,7 +59,7 @@ def held_partitions(seat: Seat, plan: Plan, inputs: Iterable[tuple[Seat, Set[str
         if not stopped:
             continue
         field, target = above.spec.view.partition_by, above.spec.view.target
-        if view.partition_by == field and target not in view.unpartitioned and not view.together:
+        if view.partition_by == field and target not in plan.unconfined and not view.together:
             held |= stopped
         elif (own := _own_partition(seat, plan, above)) is None or own in stopped:
             raise ViewError(

@@ -196,8 +196,8 @@ class Turn:
         """Wait until these turns of followed views are done."""
         if waited := [each for each in turns if not each.is_done]:
             self.round.go_on_without(self)
-            if self.pact and any(each.pact is self.pact for each in waited):
-                self.round.gathering.split(self.pact)
+            for pact in self._pacts_between(waited):
+                self.round.gathering.split(pact)
             await self._slot.aclose()
         while not all(each.is_done for each in waited):
             self._raise_if_lost()
@@ -220,7 +220,7 @@ class Turn:
 
     def lose(self) -> None:
         """Note that the view will not be right at the cut, and so neither will those that depend on it."""
-        lost = self.with_dependents(lambda each: not (each.is_done or each.is_lost))
+        lost = self.with_dependents(_is_open)
         for each in lost:
             each.is_lost, each.offer = True, None
         for each in lost:
@@ -245,6 +245,11 @@ class Turn:
                 each.seat.trusts_overlays = not (is_refusal(error) or isinstance(error, DuplicateKeyError))
                 each.lose()
 
+    def _pacts_between(self, waited: Sequence["Turn"]) -> list[Pact]:
+        """Those that wait for this turn, and for which one of these waits. None could commit whole."""
+        waiting = {each.pact: each for each in self.with_dependents(_is_open) if each.pact}
+        return [pact for pact, one in waiting.items() if set(one.with_dependents(_is_open)) & set(waited)]
+
     def _end(self) -> None:
         if self in self.seat.turns:
             self.seat.turns.remove(self)
@@ -259,6 +264,10 @@ class Turn:
     def _raise_if_lost(self) -> None:
         if self.is_lost:
             raise TurnLost
+
+
+def _is_open(turn: Turn) -> bool:
+    return not (turn.is_done or turn.is_lost)
 
 
 def _has_any(writes: Sequence[Write], *collections: str) -> bool:

@@ -13,6 +13,7 @@ from materializer.daemon.worker.recovery import Recovery
 from materializer.engine import Engine, Freezer
 from materializer.engine.build import take_partials
 from materializer.engine.cleanup import drop_partials, drop_tables
+from materializer.engine.lookback import LookbackGuard
 from materializer.errors import ViewError
 from materializer.into.record import delete_record
 from materializer.plan import Plan, PlanFallbacks, make_plan
@@ -58,7 +59,9 @@ async def open_view(
     keeper = await HistoryKeeper.admit(Edit(host.db, view, plan, placement, record, standing, host.feed.cut))
     heritage = await keep_rule(host.db, record, view, plan, lease.checkpoint, host.feed.cut)
     if record["form"] != view.form:
-        await _change_form(host, _target(host, record["form"], view, plan, placement))
+        older = _target(host, record["form"], view, plan, placement)
+        await LookbackGuard(older, lease).before_new_form(record, host.feed.cut)
+        await _change_form(host, older)
     target = _target(host, view.form, view, plan, placement)
     await _open(target, record)
     await _keep_history(host, keeper, target, lease, seat)
