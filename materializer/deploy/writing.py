@@ -11,6 +11,7 @@ from pymongo.read_concern import ReadConcern
 from materializer.client.declaring import as_stored, replacement_by
 from materializer.deploy import sets
 from materializer.deploy.changes import Change
+from materializer.into.purging import forget_fields_given_up
 from materializer.records import SETS, VIEWS
 from materializer.targets.ownership import give_up
 from storage.server.driver import CODEC, MAJORITY, Database, bookkeeping, list_collections
@@ -34,7 +35,10 @@ def too_large(edits: Sequence[Change]) -> str | None:
 async def write(db: Database, changes: Sequence[Change], set_name: str | None, *, prunes: bool) -> None:
     """Declare the files' views and delete the removed ones. The views must have been checked."""
     writes = _writes(db, changes, set_name, prunes)
+    removed = [change.name for change in changes if change.action == "remove"]
     await _create(db, list(writes))
+    for name in removed:
+        await forget_fields_given_up(db, name)
 
     async def send(session: Any) -> None:
         for collection, statements in writes.items():
@@ -42,9 +46,8 @@ async def write(db: Database, changes: Sequence[Change], set_name: str | None, *
 
     async with db.client.start_session() as session:
         await session.with_transaction(send, ReadConcern("local"), MAJORITY, ReadPreference.PRIMARY)
-    for change in changes:
-        if change.action == "remove":
-            await give_up(db, change.name)  # a daemon would too, but none may be running
+    for name in removed:
+        await give_up(db, name)  # a daemon would too, but none may be running
 
 
 def _writes(

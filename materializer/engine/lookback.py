@@ -57,12 +57,34 @@ class LookbackGuard:
             oldest = await _oldest(self.target.db, self._note) if oldest is None else oldest
             await self._keep({**self._note, "oldest": oldest, "is_built": True})
 
-    async def _before_rebuild(self, note: Document | None, cut: Timestamp) -> None:
-        db, view, series = self.target.db, self.target.view, self._series
-        consent = (await bookkeeping(db, REQUESTS).find_one({"_id": view.name}) or {}).get("lose_history")
+    async def before_new_form(self, record: Document, cut: Timestamp) -> None:
+        """Raise if deleting the rows in the target's old form may lose some for good."""
+        note, _, has_consent = await self._standing(record.get("measured"))
+        if not note or not note["is_built"] or has_consent:
+            return
+        if await self.target.count(self.target.placement.form.scope) and await may_have_expired(
+            self.target.db, note, cut
+        ):
+            name = self.target.view.name
+            raise ViewError(
+                f"Another `form` would lose the rows of {name!r} whose measurements may have expired.",
+                "Change it back. If you can do without them, run "
+                f"`materializer refresh --lose-history {shlex.quote(name)}`.",
+                code="refused",
+            )
+
+    async def _standing(self, note: Document | None) -> tuple[Document | None, Any, bool]:
+        """Give the note for the rows, the last `lose_history`, and whether that is still to be used up."""
+        db, name = self.target.db, self.target.view.name
+        consent = (await bookkeeping(db, REQUESTS).find_one({"_id": name}) or {}).get("lose_history")
         has_consent = consent not in (None, (note or {}).get("consent"))
-        if note is None and series and self.lease.right_at:
-            note = await _unrecorded(db, series)
+        if note is None and self._series and self.lease.right_at:
+            note = await _unrecorded(db, self._series)
+        return note, consent, has_consent
+
+    async def _before_rebuild(self, stored: Document | None, cut: Timestamp) -> None:
+        db, view, series = self.target.db, self.target.view, self._series
+        note, consent, has_consent = await self._standing(stored)
         has_history = bool(note and note["is_built"]) and not await self.target.is_empty()
         if note and has_history and view.freeze:
             return await self._keep({**note, "consent": consent})

@@ -2,11 +2,12 @@
 
 >>> day = {"$dateToString": {"date": "$at", "format": "%Y-%m-%d", "timezone": "+09:00"}}
 >>> dating_of([{"$group": {"_id": day}}, {"$project": {"day": "$_id"}}], "day")
-Dating(period=86400.0, zone='+09:00', lead=0, calendar='+09:00', is_text=True)
+Dating(period=86400.0, zone='+09:00', lead=0, calendar='+09:00')
 """
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from dataclasses import field as attribute
 from functools import reduce
 from typing import Any
 
@@ -62,8 +63,8 @@ class Dating:
     """How much earlier than the row's date a document can be, as when that date is a `$max`."""
     calendar: str | None = None
     """The zone in which the periods begin, also where the date is no text."""
-    is_text: bool | None = None
-    """None if the pipeline does not show whether it is a text or a date."""
+    form: Time | Text | None = attribute(default=None, repr=False)
+    """What the pipeline makes, if it shows that."""
 
 
 def dating_of(pipeline: Pipeline, field: str) -> Dating:
@@ -73,9 +74,9 @@ def dating_of(pipeline: Pipeline, field: str) -> Dating:
     if isinstance(shape, Stored):
         return Dating(0)
     if isinstance(shape, Time):
-        return Dating(shape.period, None, shape.lead, _named(shape.slice and shape.slice.zone), False)
+        return Dating(shape.period, None, shape.lead, _named(shape.slice and shape.slice.zone), shape)
     if isinstance(shape, Text) and (time := periods.read(shape, _named(shape.zone) or UTC)):
-        return Dating(time.period, _named(shape.zone), time.lead, _named(shape.zone), True)
+        return Dating(time.period, _named(shape.zone), time.lead, _named(shape.zone), shape)
     if isinstance(shape, Computed) or (isinstance(shape, Constant) and _is_date(shape.value)):
         return Dating(None)
     dates = [".".join(path) for path, each in _leaves(row) if _is_readable(each)]

@@ -210,7 +210,7 @@ class Diff:
 
     def _settle(self, pairs: list[Pair]) -> None:
         if is_erased := self._target.is_erased:
-            pairs = [p for p in pairs if p.stored or not (p.row and is_erased(p.prefix, p.key, p.row))]
+            pairs = list(_without_erased(pairs, is_erased))
         for policy in self._policies:
             pairs = policy(pairs, self.findings)
         for pair in pairs:
@@ -260,6 +260,16 @@ class Diff:
 
     def _add(self, change: Change, prefix: str, place: int = 0) -> None:
         self.changes.add(change._replace(prefix=prefix) if prefix else change, place)
+
+
+def _without_erased(pairs: list[Pair], is_erased: Callable[[str, str, Encoded], bool]) -> Iterator[Pair]:
+    """A stored row with the key and the date of an erased one is another row, which stays."""
+    for pair in pairs:
+        if not (pair.row and is_erased(pair.prefix, pair.key, pair.row)):
+            yield pair
+        elif pair.stored:
+            is_its_twin = is_erased(pair.prefix, pair.key, pair.target.form.load_raw(pair.stored))
+            yield pair if is_its_twin else pair._replace(row=None)
 
 
 def _is_in_place(document: Encoded, stored_key: str | None, key: str, stored_id: Wrapped) -> bool:

@@ -11,6 +11,7 @@ from zoneinfo import ZoneInfo
 from materializer.operators.freeze import DATE_AS_TEXT
 from materializer.pipeline.stages import path_of
 from materializer.plan import Dating
+from materializer.plan.periods import Text, Time
 from storage.values import raw
 from storage.values.raw import Encoded, Tagged
 
@@ -40,6 +41,26 @@ def date_of(value: Tagged | None, zone: str | None) -> float | None:
         return raw.integer(value)
     moment = _parsed(raw.text(value), zone) if value and raw.kind_of(value) == raw.TEXT else None
     return None if moment is None else _milliseconds(moment)
+
+
+def unlike(value: Tagged, dating: Dating) -> str | None:
+    """Say how a value differs from every date that the pipeline gives, if it is known to."""
+    form, kind = dating.form, raw.kind_of(value)
+    if isinstance(form, Text) and kind == raw.DATE:
+        return "a date, where the pipeline gives a text"
+    if isinstance(form, Text) and kind == raw.TEXT and len(raw.text(value)) != len(form.sample):
+        return f"a text of another form than the pipeline's, such as {form.sample!r}"
+    if isinstance(form, Time) and kind == raw.TEXT:
+        return "a text, where the pipeline gives a date"
+    if not (isinstance(form, Time) and kind == raw.DATE and form.slice and isinstance(form.slice.zone, str)):
+        return None
+    local, just_before = (
+        as_datetime(raw.integer(value) - n).astimezone(_zone(dating.calendar)) for n in (0, 1)
+    )
+    begins_a_day = local.time() == datetime.min.time() or local.date() != just_before.date()
+    if form.slice.unit in ("day", "week", "month", "quarter", "year") and not begins_a_day:
+        return f"a time that begins no day in {form.slice.zone}, as the pipeline's do"
+    return None
 
 
 def bound_of(given: date | str, zone: str | None, *, is_end: bool) -> float | None:

@@ -82,3 +82,20 @@ async def test_rows_with_no_note_of_their_age_are_kept_too(harness):
     await harness.start()
     assert "--lose-history" in (await harness.until_state("hourly", "errored")).error
     assert await harness.db.hourly.count_documents({}) == 2
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize(("old", "new"), [("versioned", "generations"), ("generations", "versioned")])
+async def test_only_a_request_to_lose_history_lets_another_form_remove_expired_hours(harness, old, new):
+    views = harness.views
+    await views.declare({**VIEW, "form": old})
+    assert await rows(harness) == 2
+    await harness.db.readings.delete_many({"sensor": 9})
+    await views.declare({**VIEW, "form": new}, force=True)
+    assert "--lose-history" in (await harness.until_state("hourly", "errored")).error
+    await views.declare({**VIEW, "form": old}, force=True)
+    assert await rows(harness) == 2
+    await views.declare({**VIEW, "form": new}, force=True)
+    await harness.until_state("hourly", "errored")
+    await views.refresh("hourly", lose_history=True, timeout=PATIENCE)
+    assert await rows(harness) == 1

@@ -53,3 +53,14 @@ async def test_a_group_that_goes_on_after_it_froze_is_late_until_it_is_thawed(ha
     assert await db.daily.distinct("last") == [day(10)]
     await harness.views.refresh("daily", thaw=True, lose_history=True, timeout=PATIENCE)
     assert ((await harness.views.status("daily")).late, await db.daily.distinct("last")) == (0, [day(0)])
+
+
+@pytest.mark.soak
+async def test_an_erased_row_does_not_come_back_under_the_number_of_another(harness, db):
+    await db.events.insert_one({"_id": 1, "c": [OLD, NEW]})
+    await harness.start()
+    await applied(harness, view([{"$unwind": "$c"}], "c.at"))
+    await harness.views.erase("daily", {"c.v": "old"}, timeout=PATIENCE)
+    for thaw in (False, True, False):
+        await harness.views.refresh("daily", thaw=thaw, lose_history=thaw, timeout=PATIENCE)
+        assert [row["c"] async for row in db.daily.find()] == [NEW]

@@ -143,6 +143,7 @@ async def test_only_the_documents_that_lack_a_field_are_migrated(harness, job):
     assert await column(harness.db, "billable") == [7] * 4 + [6] * 2 + [10] * 2
 
 
+IN_BERLIN = {"$dateTrunc": {"date": "$at", "unit": "day", "timezone": "Europe/Berlin"}}
 AS_TEXT = {"$dateToString": {"date": "$at", "format": "%Y-%m-%d"}}
 
 
@@ -150,8 +151,15 @@ AS_TEXT = {"$dateToString": {"date": "$at", "format": "%Y-%m-%d"}}
 @pytest.mark.parametrize(
     ("key", "theirs", "words"),
     [
-        (None, {"day": f"{day(5):%Y-%m-%d}", "user": "ann"}, "has a text in '_id.day'"),
-        ({"day": AS_TEXT, "user": "$user"}, {"day": day(5), "user": "ann"}, "has a date in '_id.day'"),
+        (None, {"day": f"{day(5):%Y-%m-%d}", "user": "ann"}, "a text, where"),
+        (
+            {"day": AS_TEXT, "user": "$user"},
+            {"day": f"{day(5):%Y-%m-%dT00:00}", "user": "ann"},
+            "another form",
+        ),
+        ({"day": IN_BERLIN, "user": "$user"}, {"day": day(5), "user": "ann"}, "no day in Europe/Berlin"),
+        (None, {"day": day(5).replace(hour=1), "user": "ann"}, "no day in UTC"),
+        ({"day": AS_TEXT, "user": "$user"}, {"day": day(5), "user": "ann"}, "a date, where"),
         (None, {"day": day(5)}, "none has '_id.user'"),
     ],
 )
@@ -161,3 +169,15 @@ async def test_a_key_of_another_form_is_refused_and_not_counted_twice(harness, k
     await harness.start()
     assert words in await refused(harness, daily(key, overwrite_target=True), "target_occupied")
     assert await stored(harness.db) == [document]
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("date", [AS_TEXT, IN_BERLIN], ids=str)
+async def test_the_output_of_the_same_pipeline_is_taken_over(harness, date):
+    view = daily({"day": date, "user": "$user"}, overwrite_target=True)
+    await stock(harness.db)
+    await harness.db.events.insert_one({"at": day(5), "qty": 10})
+    await harness.db.events.aggregate([*view["pipeline"], {"$set": {"qty": 7}}, {"$out": "daily"}])
+    await harness.start()
+    await applied(harness, view)
+    assert await column(harness.db, "qty") == [7] * 7 + [10] * 2

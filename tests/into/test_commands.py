@@ -153,3 +153,21 @@ async def test_a_purge_leaves_fields_that_the_view_has_never_written(harness, db
     await error_of(harness)
     await harness.views.remove("counts", purge=True)
     assert await posts.find().to_list() == [{"_id": n, "title": f"post {n}"} for n in range(4)]
+
+
+@pytest.mark.soak
+async def test_a_purge_after_a_prune_leaves_what_an_edit_gave_up(cli, harness, posts, tmp_path):
+    other = {"_id": "other", "source": "comments", "pipeline": []}
+
+    async def apply(*views):
+        (path := tmp_path / "views.json").write_text(json.dumps(views))
+        assert (await cli("apply", path, "--set", "blog", "--prune", "--force")).status == 0
+
+    await harness.start()
+    await apply({**COUNTS, "pipeline": [*COUNTING, {"$set": {"score": 1}}]}, other)
+    await settled(harness)
+    await harness.stop()
+    await apply(COUNTS, other)
+    await apply(other)
+    await harness.views.remove("counts", purge=True)
+    assert await posts.find_one(3) == {"_id": 3, "title": "post 3", "score": 1}

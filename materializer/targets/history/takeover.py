@@ -23,7 +23,7 @@ from materializer.targets.history.stored import Stored, StoredRows, position_of
 from materializer.targets.history.writer import HistoryWriter
 from materializer.targets.naming import Naming
 from materializer.targets.placement import Placement
-from materializer.targets.row_dates import value_at
+from materializer.targets.row_dates import unlike, value_at
 from materializer.targets.spool import Spool
 from materializer.views.definition import Definition
 from storage.log import LOGS, Log
@@ -202,15 +202,12 @@ class Takeover:
                     raise _Unfit(f"does not have {', '.join(expected.fields)} in {path!r}, in that order")
 
     def _check_date(self, row: Encoded) -> None:
-        """Refuse a text in the key where the pipeline gives a date, or the reverse."""
-        if self.view.freeze is None or self.plan.dating is None:
-            return
-        path, is_text = self.view.freeze.field, self.plan.dating.is_text
-        if is_text is None or not any(is_within(path, each) for each in self.view.key_fields or ["_id"]):
-            return
-        if (date := value_at(row, path)) and raw.kind_of(date) == (raw.DATE if is_text else raw.TEXT):
-            found, given = ("a date", "a text") if is_text else ("a text", "a date")
-            raise _Unfit(f"has {found} in {path!r}, where the pipeline gives {given}")
+        """Refuse a date in the key that the pipeline would give otherwise, as it would be there twice."""
+        rule, dating = self.view.freeze, self.plan.dating
+        if rule and dating and any(is_within(rule.field, each) for each in self.view.key_fields or ["_id"]):
+            date = value_at(row, rule.field)
+            if fault := date and unlike(date, dating):
+                raise _Unfit(f"has in {rule.field!r} {fault}")
 
     @property
     def _parts_of_key(self) -> list[str]:
