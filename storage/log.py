@@ -160,6 +160,11 @@ class Log:
                 self._follow(readable(record)["partition_field"])
         return self.form
 
+    async def locate_again(self) -> Form:
+        """As `locate`, in case the collection was dropped and then partitioned in another way."""
+        self.located = False
+        return await self.locate()
+
     async def state(self) -> LogState:
         """Reservations also tell whether they are `expired`, by the server's clock."""
         expiry = {"expired": {"$lt": ["$expires", "$$NOW"]}}
@@ -195,7 +200,7 @@ class Log:
             "$set": {
                 "epoch": secrets.token_hex(8),
                 "uuids": await self.uuids(),
-                "partition_field": self._field_in_use,
+                "partition_field": self.field_in_use,
             },
             "$currentDate": {"began": {"$type": "timestamp"}},
             "$max": {"counter": Int64(max(rows, tombstones)), "ever_buried": tombstones > 0},
@@ -252,7 +257,7 @@ class Log:
                 raise
 
     @property
-    def _field_in_use(self) -> str | None:
+    def field_in_use(self) -> str | None:
         return None if self.form.partition is None else self.form.partition_field
 
     def _follow(self, recorded: str | None) -> None:
@@ -273,12 +278,11 @@ class Log:
 
     async def _record_partitioning(self) -> None:
         records = bookkeeping(self.db, COLLECTIONS)
-        record = {"_id": self.collection, "format": FORMAT, "partition_field": self._field_in_use}
+        record = {"_id": self.collection, "format": FORMAT, "partition_field": self.field_in_use}
         with suppress(DuplicateKeyError):
             await resolved(records.insert_one(record))
-        self.located = False
         try:
-            await self.locate()
+            await self.locate_again()
         except WrongPartitioning:
             if await resolved(bookkeeping(self.db, self.collection).find_one({}, {"_id": 1})):
                 raise

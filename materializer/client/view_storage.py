@@ -79,9 +79,8 @@ class ViewStorage:
 
     async def get_many(self, keys: Iterable[Any]) -> dict[str, Any]:
         wanted = [possible_keys(key, self._row_key, self._codec) for key in several(keys)]
-        return first_found(
-            wanted, dict(await self._read({"_key": {"$in": list(chain(*wanted))}}, None, None))
-        )
+        found = await self._read({"_key": {"$in": list(chain(*wanted))}}, "_key", None)
+        return first_found(wanted, dict(found))
 
     async def find(
         self, filter: Mapping[str, Any] | None = None, *, sort: Sort | None = None, limit: int | None = None
@@ -112,9 +111,11 @@ class ViewStorage:
             keys = dict(sort_keys(sort, own_ids=_own_ids(record)) if sort else record.get("order", ()))
             keys.setdefault("_key", 1)
             rows = bookkeeping(self._db, record["target"]).with_options(codec_options=self._codec)
-            stored = await find(
-                rows, _query(record, filter), sort=list(keys.items()), limit=limit or 0, session=session
-            )
+            query, options = _query(record, filter), {"limit": limit or 0, "session": session}
+            if record.get("collation") and not sort:
+                query = {"$and": [query, form_of(record).scope_under_collation]}
+                options["collation"] = record["collation"]
+            stored = await find(rows, query, sort=list(keys.items()), **options)
             return [(document["_key"], _value_of(record, document, self._codec)) for document in stored]
 
     @asynccontextmanager

@@ -116,13 +116,14 @@ async def read_page(
     else:
         state, shared, entries = await snapshot(atClusterTime=moment.time)
     head = state.head
-    if head is None or (form.partition is not None and head["partition_field"] != form.partition_field):
-        log.located = False
-        if await log.locate() != form:
+    if head is None or head["partition_field"] != log.field_in_use:
+        if await log.locate_again() != form:
             return await read_page(log, logs, since, size, in_doubt=in_doubt, values=values, moment=moment)
         as_of = time_of_no_rows(shared) if head is None else None
         reset = since is None or since.epoch != ""
-        return Page(str(Version("", 0)), reset=reset, as_of=as_of, partition=form.partition)
+        return Page(
+            str(Version("", 0)), reset=reset, as_of=as_of, orphaned=shared.orphaned, partition=form.partition
+        )
     entries.sort(key=_number)
     complete = since is not None and not in_doubt and _has_no_gap(state, since, entries, size.limit)
     epoch = head["epoch"] if complete else await _epoch(log, head)

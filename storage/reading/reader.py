@@ -144,7 +144,12 @@ class Reader(Generic[V]):
     async def _rows_of(self, keys: Iterable[Any]) -> list[Row[V]]:
         form = await self._log.locate()
         wanted = [possible_keys(key, self._row_key, self._codec) for key in several(keys)]
-        stored = await find(self._rows, form.rows(key={"$in": list(chain(*wanted))}))
+        keyed = {"$in": list(chain(*wanted))}
+        stored = await find(self._rows, form.rows(key=keyed))
+        is_as_expected = len(stored) >= len(wanted) and not any(map(form.is_of_another_layout, stored))
+        if not is_as_expected and await self._log.locate_again() != form:
+            form = self._log.form
+            stored = await find(self._rows, form.rows(key=keyed))
         rows = [
             Row(document["_key"], document["_seq"], form.load(document, self._codec)) for document in stored
         ]
@@ -156,6 +161,8 @@ class Reader(Generic[V]):
         """Return the matching values, by default ordered by the view's last `$sort`, or as first written."""
         form = await self._log.locate()
         head = await resolved(self._logs.find_one({"_id": self._log.head_id}))
+        if head is None or head["partition_field"] != self._log.field_in_use:
+            form = await self._log.locate_again()
         order = (head or {}).get("order") or {}
         keys = dict(sort_keys(sort, own_ids=has_own_ids(form)) if sort else order.get("sort", ()))
         keys.setdefault("_ord", 1)
@@ -166,7 +173,7 @@ class Reader(Generic[V]):
         return [self._model.load(document["_key"], form.load(document, self._codec)) for document in stored]
 
     async def count(self, filter: Mapping[str, Any] | None = None) -> int:
-        form = await self._log.locate()
+        form = await self._log.locate_again()
         query = within(form.rows(), filter, own_ids=has_own_ids(form))
         return int(await resolved(self._rows.count_documents(query)))
 

@@ -81,6 +81,15 @@ class Form:
     def holds(self, stored: Mapping[str, Any]) -> bool:
         return self.partition is None or _same(stored.get(self.partition_field), self.partition)
 
+    def is_of_another_layout(self, stored: Mapping[str, Any]) -> bool:
+        """Whether a document's `_id` names another partition than this form's."""
+        id_ = stored["_id"]
+        return (
+            isinstance(id_, Mapping)
+            and "_partition" in id_
+            and canonical(id_["_partition"]) != self.partition
+        )
+
     def matches(self, stored: Mapping[str, Any]) -> bool:
         """Whether a document is in the partition, as the server would match it, even inside an array."""
         if self.partition is None:

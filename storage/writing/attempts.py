@@ -114,9 +114,8 @@ async def new_session(log: Log) -> AsyncIterator[Any]:
 
 async def _refuse_if_partitioned_otherwise(log: Log) -> None:
     """Opening would partition an empty collection anew, which only dropping it should allow."""
-    log.located = False
     try:
-        await log.locate()
+        await log.locate_again()
     except WrongPartitioning:
         owned = {"collection": log.collection, "owner": {"$ne": None}}
         if (await log.uuids())[0] is not None or await resolved(log.logs.find_one(owned)):

@@ -14,13 +14,14 @@ from bson import Int64, Timestamp
 from more_itertools import chunked
 
 from storage.errors import OwnershipLost
-from storage.log import FORMAT, LOGS, Log, LogState
-from storage.server.driver import Database, Document, bookkeeping, find, resolved
+from storage.log import FORMAT, LOGS, Log, LogState, log_id
+from storage.server.driver import Database, Document, aggregate, bookkeeping, find, resolved
 from storage.server.logger import logging_failure
 from storage.server.statements import Write
 from storage.server.transaction import Transact
 from storage.writing.change import Change
 from storage.writing.commit import TALLY, Numbered, moving, tally_of
+from storage.writing.numbers import expire
 from storage.writing.prune import prune
 
 AT_ONCE = 2000
@@ -68,6 +69,8 @@ class PartitionLogs:
             await some.prepare()
             uuids = await some.uuids()
             await begin_epochs(self._db, self._collection, {"uuids": {"$ne": uuids}}, uuids)
+            if state.head is None:
+                await self._delete_tombstones_of_no_log()
             fresh = self._new_head(shared, uuids)
             await logs.update_one({"_id": fresh.pop("_id")}, {"$setOnInsert": fresh}, upsert=True)
         else:
@@ -87,15 +90,37 @@ class PartitionLogs:
             await logs.update_one({"_id": shared.mark_id}, change, upsert=True)
             head["owner"] = None
         if any(head.get(name) != value for name, value in owned.items()):
-            await logs.update_many(
-                {"collection": self._collection, "partition": {"$ne": None}}, {"$set": owned}
-            )
+            await self._own_partitions(owned)
             await logs.update_one(
                 {"_id": shared.head_id}, {"$set": {**owned, "partition_field": self._field}}
             )
         self.mark = await logs.find_one_and_update(
             {"_id": shared.mark_id}, {"$set": {"writer": self._writer}}, return_document=True
         )
+
+    async def _own_partitions(self, owned: Document) -> None:
+        """The marks go first, so that an application's rows are never shown with an old `as_of`."""
+        of_partitions = {"collection": self._collection, "partition": {"$ne": None}}
+        written = await find(self._logs, {**of_partitions, "derived": False}, projection=["partition"])
+        theirs = {log.id: log for log in (self.log(head["partition"]) for head in written)}
+        for some in chunked(theirs.values(), AT_ONCE):
+            marks = {"_id": {"$in": [log.mark_id for log in some]}}
+            await self._logs.update_many(marks, {"$set": {"as_of": None, "unfinished": True}})
+        await self._logs.update_many(of_partitions, {"$set": owned})
+        for held in await find(self._logs, {"expires": {"$exists": True}}) if theirs else ():
+            if log := theirs.get(held["_id"].partition("/")[0]):
+                await expire(log, [held])
+
+    async def _delete_tombstones_of_no_log(self) -> None:
+        """A new log counts from 1, so its readers would take those of a lost one for new deletions."""
+        tombstones, field = bookkeeping(self._db, self._shared.tombstones), self._field
+        by_partition = await aggregate(tombstones, [{"$group": {"_id": f"${field}"}}])
+        partitions = {log_id(self._collection, each["_id"]): each["_id"] for each in by_partition}
+        for some in chunked(partitions, AT_ONCE):
+            logs = {id_ for id_, state in (await self.states(some)).items() if state.head}
+            await tombstones.delete_many(
+                {field: {"$in": [partitions[id_] for id_ in some if id_ not in logs]}}
+            )
 
     async def is_reset(self) -> bool:
         head = await self._logs.find_one({"_id": self._shared.head_id})
