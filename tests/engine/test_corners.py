@@ -178,3 +178,19 @@ async def test_an_order_by_a_path_into_an_array_is_kept(harness, db, path):
         await db.orders.insert_one(document(id_, n))
     for copy in copies:
         await harness.check(copy)
+
+
+CASELESS = {"locale": "en", "strength": 2}
+
+
+@pytest.mark.parametrize(
+    ("source", "own"), [({"locale": "simple"}, CASELESS), (CASELESS, {"locale": "simple"})]
+)
+@pytest.mark.first_case
+async def test_a_build_on_the_server_filters_in_the_view_s_collation(harness, db, source, own):
+    await db.create_collection("orders", collation=source)
+    await db.orders.insert_many({"_id": f"id{n}", "n": n, "s": ["open", "OPEN"][n % 2]} for n in range(8))
+    is_open = {"$match": {"s": "open"}}
+    await harness.start(build_range=3)
+    for number, first in enumerate([[{"$sort": {"n": 1}}, {"$skip": 1}], [], [{"$unionWith": "none"}]]):
+        await harness.check(await harness.declare([*first, is_open], f"view{number}", collation=own))

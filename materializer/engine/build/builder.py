@@ -82,7 +82,9 @@ class Builder:
         size = await node.head.keys.size(self._context, limits.largest)
         tables = [table.name for table in _entry_tables(node)]
         is_worth_it = size > min(limits.rows, limits.largest) and all(map(self._can_fill, node.edges))
-        is_worth_it = is_worth_it and not self._spans_databases(node)
+        is_worth_it = is_worth_it and not (
+            self._spans_databases(node) or self._mixes_collations(node, EVERY_KEY)
+        )
         if (
             is_worth_it
             and node is self._plan.nodes[-1]
@@ -145,6 +147,11 @@ class Builder:
         queries = node.head.queries(EVERY_KEY, self._context.pending) if self._plan.databases else ()
         return any(self._plan.spans_databases(names_in(query.then(later))) for query in queries)
 
+    def _mixes_collations(self, node: Node, span: KeyRange) -> bool:
+        """Whether its keys are found under another collation than the one that its stages need."""
+        queries = node.head.queries(span, self._context.pending) if node.edges else ()
+        return any(map(self._context.needs_two_collations, queries))
+
     def _can_fill(self, edge: Edge) -> bool:
         is_named_by_python = self._target.placement.row_key is not default_row_key
         return edge.inlet.holds == "entries" or (edge.inlet.holds == "named rows" and not is_named_by_python)
@@ -197,12 +204,7 @@ class Builder:
         """One command has one collation, so it cannot end a range at a text that sorts by another."""
         head, rest = self._node.head, KeyRange(self._fill.through)
         span = KeyRange(rest.after, await head.keys.end_of_range(context, rest, size))
-        return (
-            rest
-            if self._node.edges
-            and any(map(context.needs_two_collations, head.queries(span, context.pending)))
-            else span
-        )
+        return rest if self._mixes_collations(self._node, span) else span
 
     async def _append(self, query: Query, table: str, snapshot: Timestamp | None) -> None:
         await append(

@@ -67,6 +67,9 @@ class Skips:
     counts: dict[str, int]
     stopped: dict[str, int]
 
+    def __post_init__(self) -> None:
+        self._at_first = _entries_in(self.counts)
+
     @property
     def plan(self) -> Plan:
         return self.target.plan
@@ -153,8 +156,10 @@ class Skips:
         log.warning(event, view=view.name, kind=failure.kind, next_step="See `materializer failures`.")
 
     def check(self, *, is_whole: bool) -> None:
-        """While keys are dirty, as many as the limit may be entries of what has since been mended."""
-        if self.counts and _entries_in(self.counts) > self._limit * (1 if is_whole else 2):
+        """While keys are dirty, entries may be of what has since been mended. So only more of them count."""
+        if self.counts and _entries_in(self.counts) > (
+            self._limit if is_whole else max(2 * self._limit, self._at_first)
+        ):
             raise self._too_many()
 
     async def _split(

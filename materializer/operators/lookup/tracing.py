@@ -4,6 +4,8 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from pymongo.errors import OperationFailure
+
 from materializer.batching import in_chunks
 from materializer.operators.base.context import Context, gather_keys
 from materializer.operators.base.keys import Keys
@@ -12,6 +14,7 @@ from materializer.operators.base.queries import Query
 from materializer.operators.base.tables import Collation, Table
 from materializer.operators.lookup.probes import ANY_TEXT, ANY_VALUE, probe_of_found, probe_of_value
 from materializer.pipeline.stages import Pipeline
+from storage.server.faults import is_refusal
 from storage.values import raw
 from storage.values.raw import Encoded, Key, Wrapped
 
@@ -36,12 +39,20 @@ class IndexedLookup(Operator):
     filters: Pipeline
 
     async def changed(self, context: Context, collection: str, ids: Collection[Wrapped]) -> Dirtied:
+        try:
+            return await self._joining(context, ids, self.filters)
+        except OperationFailure as error:
+            if not (self.filters and is_refusal(error)):
+                raise
+        return await self._joining(context, ids, ())  # the step deals with the documents that fail a filter
+
+    async def _joining(self, context: Context, ids: Collection[Wrapped], filters: Pipeline) -> Dirtied:
         found: set[Key] = set()
         for chunk in in_chunks(ids, len):
             wanted = raw.sendable(raw.document({b"$in": raw.array(map(raw.unwrap, chunk))}))
             # An empty array joins as null, but no query for null finds it.
             empty = [{self.path: []}, {self.path: {"$exists": False}}] if _NULL in chunk else []
-            stages = [{"$match": {"$or": [{self.path: wanted}, *empty]}}, *self.filters]
+            stages = [{"$match": {"$or": [{self.path: wanted}, *empty]}}, *filters]
             if not await gather_keys(
                 context, Query(self.source, [*stages, {"$replaceWith": {"k": "$_id"}}]), found
             ):
