@@ -84,8 +84,9 @@ def _settled(document, is_collated):
     """A group may show any of its encodings of a value, and its sets and its tally have no order."""
     if "id" in document:
         del document["_id"]
-    if "row" in document:
+    if "row" in document or "encodings" in document:
         document["encodings"] = sorted(document.get("encodings", ()))
+    if "row" in document:
         document["row"] = {
             name: sorted(
                 (_plain(item, is_collated) for item in value), key=lambda item: bson.encode({"": item})

@@ -89,6 +89,13 @@ async def test_generated_views_equal_aggregate_at_every_as_of(uri, client, seed)
     assert trial.counts["tables that the server built"] >= 3 * builds
 
 
+@pytest.mark.soak
+@pytest.mark.parametrize("seed", [-3558959676, 3558959685, -3558959685])
+async def test_tables_of_rows_that_only_their_content_identifies_equal_a_build_s(uri, client, seed):
+    trial = await try_seed(uri, client, seed)
+    assert not trial.failures, "\n".join(trial.failures.values())
+
+
 async def test_a_build_in_ranges_ends_under_writes_to_a_join_that_cannot_be_traced(uri, client):
     earlier = [{"$match": {"$expr": {"$lt": ["$n.x", "$$it"]}}}]
     sums = {"count": {"$sum": 1}, "p": {"$min": {"$size": "$joined1"}}, "q": {"$sum": "$v"}}

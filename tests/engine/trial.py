@@ -5,6 +5,7 @@ from collections import Counter
 
 import bson
 
+from materializer.records import LEASES
 from storage.values.keys import canonical
 from tests.engine.built import built_by_the_server, contents, difference_of
 from tests.engine.kinds import tables
@@ -79,6 +80,11 @@ class Trial:
                     await contents(harness.db, each, view, self.resetting.get(name, ()))
                     for each in (name, f"{name}_built")
                 ]
+                lease = await harness.db[LEASES].find_one({"_id": name})
+                if lease["checkpoint"]["fallbacks"]["by_content"]:
+                    # Its keys stay so after the rows that caused it have gone, which no twin can know.
+                    await harness.views.refresh(name, timeout=PATIENCE)
+                    twins = await contents(harness.db, name, view, self.resetting.get(name, ()))
                 if difference := difference_of(stepped, twins):
                     self.failures.setdefault(name, f"{difference:.2000}\nin {view}")
                 self.counts["tables that the server built"] += len(
