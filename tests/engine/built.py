@@ -84,9 +84,11 @@ def _settled(document, is_collated):
     """A group may show any of its encodings of a value, and its sets and its tally have no order."""
     if "id" in document:
         del document["_id"]
-    if "row" in document or "encodings" in document:
-        document["encodings"] = sorted(document.get("encodings", ()))
+    if "encodings" in document and "row" not in document:  # it counts rows, which may be spelled in any way
+        rows = (bson.decode(row) for row, count in document["encodings"] for _ in range(count))
+        document["encodings"] = sorted(bson.encode(_plain(row, is_collated)) for row in rows)
     if "row" in document:
+        document["encodings"] = sorted(document.get("encodings", ()))
         document["row"] = {
             name: sorted(
                 (_plain(item, is_collated) for item in value), key=lambda item: bson.encode({"": item})

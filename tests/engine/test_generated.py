@@ -90,8 +90,8 @@ async def test_generated_views_equal_aggregate_at_every_as_of(uri, client, seed)
 
 
 @pytest.mark.soak
-@pytest.mark.parametrize("seed", [-3558959676, 3558959685, -3558959685])
-async def test_tables_of_rows_that_only_their_content_identifies_equal_a_build_s(uri, client, seed):
+@pytest.mark.parametrize("seed", [-3558959676, 3558959685, -3558959685, -830422899, 830422906])
+async def test_tables_equal_a_build_s_where_earlier_documents_have_left_a_trace(uri, client, seed):
     trial = await try_seed(uri, client, seed)
     assert not trial.failures, "\n".join(trial.failures.values())
 

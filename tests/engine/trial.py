@@ -80,17 +80,26 @@ class Trial:
                     await contents(harness.db, each, view, self.resetting.get(name, ()))
                     for each in (name, f"{name}_built")
                 ]
-                lease = await harness.db[LEASES].find_one({"_id": name})
-                if lease["checkpoint"]["fallbacks"]["by_content"]:
-                    # Its keys stay so after the rows that caused it have gone, which no twin can know.
-                    await harness.views.refresh(name, timeout=PATIENCE)
-                    twins = await contents(harness.db, name, view, self.resetting.get(name, ()))
+                if await self._fallbacks(name) != await self._fallbacks(f"{name}_built"):
+                    twins = await self._rebuilt(view)
                 if difference := difference_of(stepped, twins):
                     self.failures.setdefault(name, f"{difference:.2000}\nin {view}")
                 self.counts["tables that the server built"] += len(
                     await tables(harness.db, f"{name}_built") & built
                 )
             self.counts["targets that the server built"] += f"{name}_built" in built
+
+    async def _fallbacks(self, name):
+        return (await self.harness.db[LEASES].find_one({"_id": name}))["checkpoint"]["fallbacks"]
+
+    async def _rebuilt(self, view):
+        """The tables of a build under the view's own plan, which documents that are gone may have changed."""
+        db, name = self.harness.db, view["_id"]
+        stepped = await tables(db, name)
+        await db[name].drop()
+        await self.harness.views.wait(name, timeout=PATIENCE)
+        assert stepped.isdisjoint(await tables(db, name))
+        return await contents(db, name, view, self.resetting.get(name, ()))
 
     async def _write(self, name, copies, kills):
         await write_some(self.harness.db, self.shapes, name, self.random)
