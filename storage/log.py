@@ -161,7 +161,7 @@ class Log:
         return self.form
 
     async def locate_again(self) -> Form:
-        """As `locate`, in case the collection was dropped and then partitioned in another way."""
+        """The form, checked anew, since the collection may have been dropped and partitioned otherwise."""
         self.located = False
         return await self.locate()
 
