@@ -34,8 +34,8 @@ def too_large(edits: Sequence[Change]) -> str | None:
 
 async def write(db: Database, changes: Sequence[Change], set_name: str | None, *, prunes: bool) -> None:
     """Declare the files' views and delete the removed ones. The views must have been checked."""
-    writes = _writes(db, changes, set_name, prunes)
     removed = [change.name for change in changes if change.action == "remove"]
+    writes = _writes(db, changes, removed, set_name, prunes)
     await _create(db, list(writes))
     for name in removed:
         await forget_fields_given_up(db, name)
@@ -51,10 +51,9 @@ async def write(db: Database, changes: Sequence[Change], set_name: str | None, *
 
 
 def _writes(
-    db: Database, changes: Sequence[Change], set_name: str | None, prunes: bool
+    db: Database, changes: Sequence[Change], removed: list[str], set_name: str | None, prunes: bool
 ) -> dict[str, list[Any]]:
     """The statements for each collection that has any."""
-    removed = [change.name for change in changes if change.action == "remove"]
     declared = [change.file.definition for change in changes if change.file]
     of_views: list[Any] = [DeleteOne({"_id": name}) for name in removed]
     of_views += [
